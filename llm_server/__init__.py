@@ -1,0 +1,1 @@
+"""Share a few self-hosted language models among many people, through the OpenAI API."""

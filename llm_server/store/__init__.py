@@ -1,0 +1,1 @@
+"""All that touches Redis, one noun a module."""

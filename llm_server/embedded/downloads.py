@@ -2,41 +2,63 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from llm_server.embedded import programs, starter
+from llm_server.embedded import programs, sources, starter
 from llm_server.errors import SetupError
 
+Run = Callable[[Sequence[str]], subprocess.CompletedProcess[bytes]]
 
-def program(name: str) -> Path:
-    return programs.find_program(name) or _in_child("program", name)[0]
+_EXPLAINED = 3  # the exit status of a child whose last line says what went wrong
+
+
+def _run(command: Sequence[str]) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(command, stdout=subprocess.PIPE)
+
+
+def program(name: str, run: Run = _run) -> Path:
+    if not programs.find_program(name):
+        _in_child("program", name, run)
+    if path := programs.find_program(name):
+        return path
+    raise SetupError(f"conda-forge's package has no program called {name}. Put one on PATH.")
+
+
+def model(source: str, run: Run = _run) -> sources.ModelFiles:
+    if not sources.find_model(source):
+        _in_child("model", source, run)
+    if files := sources.find_model(source):
+        return files
+    raise SetupError(f"{source} was deleted from the cache as soon as it was downloaded.")
 
 
 def starter_model() -> Path:
-    path = starter.starter_path()
-    return path if path.exists() else _in_child("starter", starter.REPOSITORY)[0]
+    return Path(model(starter.REPOSITORY).weights[0])
 
 
-def _in_child(kind: str, name: str) -> list[Path]:
-    child = subprocess.run([sys.executable, "-P", "-m", __name__, kind, name], stdout=subprocess.PIPE)
+def _in_child(kind: str, name: str, run: Run) -> None:
+    child = run([sys.executable, "-P", "-m", __name__, kind, name])
+    if child.returncode == _EXPLAINED:
+        raise SetupError(json.loads(child.stdout.splitlines()[-1]))
     if child.returncode:
         raise SetupError(f"Could not get {name}: the download ended with status {child.returncode}.")
-    answer = json.loads(child.stdout.splitlines()[-1])
-    if isinstance(answer, str):
-        raise SetupError(answer)
-    return [Path(path) for path in answer]
 
 
-def _get(kind: str, name: str) -> list[str] | str:
+def _download(kind: str, name: str) -> int:
+    # Nothing half-made counts as done, so there is nothing to clean up and no reason for a traceback.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        return [str(programs.install_program(name) if kind == "program" else starter.make_starter())]
+        (programs.install_program if kind == "program" else sources.download_model)(name)
     except SetupError as error:
-        return str(error)
+        print(json.dumps(str(error)), flush=True)
+        return _EXPLAINED
+    return 0
 
 
 if __name__ == "__main__":
-    print(json.dumps(_get(*sys.argv[1:])), flush=True)
     # rattler's threads can crash an interpreter that is shutting down.
-    os._exit(0)
+    os._exit(_download(*sys.argv[1:]))

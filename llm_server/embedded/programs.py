@@ -22,7 +22,7 @@ def find_program(name: str) -> Path | None:
     return _installed(name)
 
 
-def install_program(name: str) -> Path:
+def install_program(name: str) -> None:
     prefix = cache_path("programs", name)
     with making(prefix):
         if not _installed(name):
@@ -31,9 +31,6 @@ def install_program(name: str) -> Path:
             shutil.rmtree(prefix, ignore_errors=True)
             _install(name, prefix)
             (prefix / "complete").touch()
-    if path := _installed(name):
-        return path
-    raise SetupError(f"conda-forge's package has no program called {name}. Put one on PATH.")
 
 
 def builds(name: str, machine: Collection[str]) -> list[str]:

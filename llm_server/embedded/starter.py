@@ -10,14 +10,13 @@ from typing import Any
 from llm_server.embedded.cache_folder import cache_path, making
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NAME = "smollm2-135m-instruct"
 
 
 def starter_path() -> Path:
     return cache_path("models", "SmolLM2-135M-Instruct-Q8_0.gguf")
 
 
-def make_starter() -> Path:
+def make_starter() -> None:
     from huggingface_hub import hf_hub_download
 
     path = starter_path()
@@ -32,7 +31,6 @@ def make_starter() -> Path:
             partial = path.with_suffix(".partial")
             _convert(_json(shape), _json(tokenizer), _json(chat)["chat_template"], weights, partial)
             partial.replace(path)
-    return path
 
 
 def _json(path: Path) -> Any:

@@ -177,3 +177,7 @@ def llama_server(folder, *, slots=2, context=2048, threads=1, model=None, port=N
     part.state_dir = state_dir
     with part:
         yield part
+
+
+if __name__ == "__main__":
+    print(starter_gguf(), *map(program, ["valkey-server", "llama-server", "ollama"]), sep="\n")

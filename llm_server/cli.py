@@ -1,0 +1,36 @@
+"""The `llm-server` command. To add a command, write a module in commands/ and list it in COMMANDS.
+
+Those modules import what they need inside the command: `serve` must stay small, and `web` and `worker`
+must be patched by gevent before anything imports ssl.
+"""
+
+from typing import Any
+
+import click
+
+from llm_server.commands import parts, serve
+from llm_server.errors import GatewayError, SetupError
+
+COMMANDS: list[click.Command] = [
+    serve.serve,
+    parts.web,
+    parts.worker,
+]
+
+
+class _Program(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (SetupError, GatewayError) as error:
+            raise click.ClickException(str(error)) from None
+        except OSError as error:
+            if not error.filename:
+                raise
+            raise click.ClickException(f"{error.filename}: {error.strerror}") from None
+
+
+@click.group(cls=_Program, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="llm-server")
+def main() -> None:
+    """Share a few self-hosted language models among many people, through the OpenAI API."""

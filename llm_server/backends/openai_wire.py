@@ -1,0 +1,272 @@
+"""OpenAI's request and chunk formats, which llama.cpp and vLLM speak too."""
+
+import base64
+import secrets
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from llm_server.backends import failures
+from llm_server.backends.contract import StreamedError
+from llm_server.generation import (
+    Call,
+    Done,
+    Event,
+    Finish,
+    FinishReason,
+    Logprob,
+    Message,
+    Reasoning,
+    Text,
+    Tool,
+    ToolCallPart,
+    Toolset,
+    Usage,
+)
+
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def conversation(call: Call) -> dict[str, Any]:
+    """The fields that shape a chat prompt."""
+    body: dict[str, Any] = {"messages": [_message(message) for message in call.messages]}
+    if toolset := call.toolset:
+        body["tools"] = [tool_entry(tool) for tool in toolset.tools]
+        body["tool_choice"] = _tool_choice(toolset)
+        body["parallel_tool_calls"] = toolset.parallel
+    return body
+
+
+def tool_entry(tool: Tool) -> dict[str, Any]:
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
+def _tool_choice(toolset: Toolset) -> object:
+    return {"type": "function", "function": {"name": toolset.named}} if toolset.named else toolset.choice
+
+
+def _message(message: Message) -> dict[str, Any]:
+    parts = message.parts
+    content: object = parts[0] if parts else ""
+    if len(parts) > 1 or type(content) is not str:
+        content = [
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": "image_url", "image_url": {"url": part.url}}
+            for part in parts
+        ]
+    entry: dict[str, Any] = {"role": message.role, "content": content}
+    if message.name:
+        entry["name"] = message.name
+    if message.reasoning:
+        entry["reasoning_content"] = message.reasoning
+    if message.tool_call_id:
+        entry["tool_call_id"] = message.tool_call_id
+    if message.tool_calls:
+        entry["tool_calls"] = [
+            {"id": made.id, "type": "function", "function": {"name": made.name, "arguments": made.arguments}}
+            for made in message.tool_calls
+        ]
+    return entry
+
+
+class TokenOdds(Struct):
+    token: str = ""
+    logprob: float | None = None
+    bytes: tuple[int, ...] | None = None
+    top_logprobs: "list[TokenOdds] | None" = None
+
+    def read(self, alternatives: int) -> Logprob:
+        top = tuple([odds.read(0) for odds in (self.top_logprobs or ())[:alternatives]])
+        logprob = _IMPOSSIBLE if self.logprob is None else max(self.logprob, _IMPOSSIBLE)
+        return Logprob(self.token, logprob, self.bytes or tuple(self.token.encode()), top)
+
+
+class _Logprobs(Struct):
+    content: list[TokenOdds] | None = None
+    # The completions route has these instead.
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float] | None] | None = None
+
+    def read(self, alternatives: int) -> tuple[Logprob, ...]:
+        odds = self.content or []
+        tops = self.top_logprobs or [None] * len(self.tokens or ())
+        for token, logprob, top in zip(self.tokens or (), self.token_logprobs or (), tops, strict=False):
+            ranked = sorted((top or {}).items(), key=lambda pair: -pair[1])
+            odds.append(TokenOdds(token, logprob, None, [TokenOdds(*pair) for pair in ranked]))
+        return tuple([entry.read(alternatives) for entry in odds])
+
+
+class _Function(Struct, gc=False):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _CallDelta(Struct, gc=False):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+
+
+class _Delta(Struct, gc=False):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_CallDelta] | None = None
+
+
+class _Choice(Struct, gc=False):
+    delta: _Delta | None = None
+    text: str | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None  # vLLM
+    matched_stop: str | int | None = None  # SGLang
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class Timings(Struct):
+    cache_n: int = 0
+
+
+class _Verbose(Struct):
+    stopping_word: str = ""
+
+
+class _Chunk(Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    object: str | None = None
+    timings: Timings | None = None  # llama.cpp
+    verbose: _Verbose | None = field(default=None, name="__verbose")  # llama.cpp
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+class _Calls:
+    """Numbers tool calls from 0. Some servers repeat the id and name, or give every call one index."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._open: dict[int | None, tuple[int, str]] = {}
+
+    def read(self, delta: _CallDelta) -> ToolCallPart:
+        function = delta.function or _Function()
+        known = self._open.get(delta.index)
+        if known and not (function.name and delta.id and delta.id != known[1]):
+            return ToolCallPart(known[0], function.arguments or "")
+        if not function.name:
+            raise failures.malformed("the engine began a tool call with no name")
+        self._open[delta.index] = (self.count, delta.id or "")
+        self.count += 1
+        return ToolCallPart(self.count - 1, function.arguments or "", delta.id or call_id(), function.name)
+
+
+def read_chunks(call: Call, stream: Iterator[bytes]) -> Iterator[Event]:
+    """Events from chat or completion chunks. A stream with no finish reason gives no Finish."""
+    calls = _Calls()
+    reason, stop, usage, cached, pieces = "", "", None, 0, 0
+    for payload in stream:
+        if payload == b"[DONE]":
+            break
+        chunk = _decode(payload)
+        if chunk.error or chunk.object == "error":
+            raise StreamedError(payload)
+        usage = chunk.usage or usage
+        if chunk.timings:
+            cached = chunk.timings.cache_n
+        if chunk.verbose:
+            stop = chunk.verbose.stopping_word or stop
+        if not chunk.choices:
+            continue
+        pieces += 1
+        choice = chunk.choices[0]
+        delta = choice.delta
+        text = (delta.content if delta else choice.text) or ""
+        if delta and (thought := delta.reasoning_content or delta.reasoning):
+            yield Reasoning(thought)
+            if not text:
+                choice.logprobs = None
+        if choice.logprobs and call.logprobs is not None:
+            yield Text(text, 0, choice.logprobs.read(call.logprobs))
+        elif text:
+            yield Text(text)
+        if delta and delta.tool_calls:
+            yield from map(calls.read, delta.tool_calls)
+        if choice.finish_reason:
+            reason = choice.finish_reason
+            stop = next((s for s in (choice.stop_reason, choice.matched_stop) if isinstance(s, str)), stop)
+    else:
+        if usage is None:  # Neither usage nor [DONE] came, so the stream may have been cut.
+            return
+    if reason:
+        yield Finish(finish_reason(reason, calls.count > 0), stop if stop in call.stop else "")
+        if usage is None:
+            yield Done(Usage(_rough_count(call), pieces))
+        else:
+            details = usage.prompt_tokens_details
+            cached = (details and details.cached_tokens) or cached
+            yield Done(Usage(usage.prompt_tokens, usage.completion_tokens or 0, cached))
+
+
+def finish_reason(reason: str, called: bool) -> FinishReason:
+    if reason in ("length", "max_tokens", "model_length"):
+        return "length"
+    if reason in ("stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls", "function_call"):
+        return "tool_calls" if called else "stop"
+    raise failures.cut_off(f"the engine ended the reply with the reason {reason[:40]!r}")
+
+
+def _rough_count(call: Call) -> int:
+    """For a server that reports no usage: a prompt that cost nothing would escape the token limits."""
+    if not isinstance(call.prompt, str):
+        return len(call.prompt)
+    return (len(call.prompt.encode()) + sum(len(m.text.encode()) + 16 for m in call.messages)) // 4 + 1
+
+
+class _Vector(Struct):
+    embedding: str | list[float]
+
+
+class Embeddings(Struct):
+    data: list[_Vector]
+    usage: _Usage | None = None
+
+    def read(self) -> tuple[bytes, Usage]:
+        return packed(self.data[0].embedding if self.data else []), Usage(
+            self.usage.prompt_tokens if self.usage else 0
+        )
+
+
+def packed(vector: str | list[float]) -> bytes:
+    try:
+        data = (
+            base64.b64decode(vector) if isinstance(vector, str) else struct.pack(f"<{len(vector)}f", *vector)
+        )
+    except (ValueError, OverflowError):
+        data = b""
+    if not data or len(data) % 4:
+        raise failures.malformed("the engine sent an embedding that is empty or not float32")
+    return data

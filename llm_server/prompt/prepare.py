@@ -1,0 +1,156 @@
+"""From a request to the work that its engine is given: rendered, escaped, and fitted to the context."""
+
+from collections.abc import Callable, Sequence
+
+import msgspec
+from msgspec import Struct
+
+from llm_server.config import CacheConfig, ModelConfig
+from llm_server.generation import Call, EngineInfo, Message, Request, Work
+from llm_server.prompt.counting import Tokenizer, byte_length
+from llm_server.prompt.meter import HOPELESS, Meter, Size, too_long
+from llm_server.prompt.normalising import normalise
+from llm_server.prompt.outline import Outline, weigh
+from llm_server.prompt.rendering import Renderer, engine_stops
+from llm_server.prompt.target import Target, target_of
+from llm_server.prompt.trimming import Trimmed, trim
+
+_USUAL_REPLY = 8192  # the most room that is kept for a reply of no stated length
+
+
+class Prepared(Struct, frozen=True):
+    work: Work
+    trimmed: int  # messages dropped
+    prompt_tokens: int  # of all calls; an estimate where no count was needed
+    max_tokens: int  # the most that one choice can write
+
+
+def prepare(
+    request: Request,
+    model: ModelConfig,
+    cache: CacheConfig,
+    engines: Sequence[EngineInfo],
+    *,
+    max_output: int | None,
+    count: Callable[[Call], int] | None,
+    tokenizer: Tokenizer,
+    squeeze: int = 0,
+) -> Prepared:
+    """`max_output` is the tier's ceiling, and `squeeze` how often the engine has answered "too long"."""
+    target = target_of(model, engines)
+    meter = Meter(target, count, tokenizer, squeeze)
+    wanted = min(filter(None, (request.max_tokens, model.max_output_tokens, max_output)), default=None)
+    stop = () if request.constraint else request.stop
+    if not request.messages:
+        return _prepare_raw(request, target, meter, wanted, stop)
+    messages = normalise(request.messages, cache)
+    fixed = (byte_length(target.system_prompt) + _tool_bytes(request)) // 4
+    if fixed > HOPELESS * target.context:
+        raise too_long("the system prompt and tools take", Size(fixed, fixed, fixed), target.context, "tools")
+    render = Renderer(request, target)
+    fitted = _fit(messages, fixed, render, meter, target, wanted, model.overflow == "trim")
+    call, most = _with_limit(fitted.call, fitted.size, target, wanted)
+    work = Work((call,), n=request.n, instruct=target.instruct, described_tools=render.described, stop=stop)
+    return Prepared(work, len(messages) - fitted.kept, fitted.size.tokens, most)
+
+
+def whole_call(
+    request: Request, model: ModelConfig, cache: CacheConfig, engines: Sequence[EngineInfo]
+) -> Call:
+    """The request's first call, never trimmed, and with no token limit."""
+    if not request.messages:
+        return _raw_call(request, 0)
+    return Renderer(request, target_of(model, engines))(normalise(request.messages, cache))
+
+
+def _fit(
+    messages: Sequence[Message],
+    fixed: int,
+    render: Renderer,
+    meter: Meter,
+    target: Target,
+    wanted: int | None,
+    may_trim: bool,
+) -> Trimmed:
+    context = target.context
+    budget = context - max(min(wanted or _USUAL_REPLY, context // 4), 1)
+    if len(messages) < context // 8 and fixed + sum(map(weigh, messages)) <= context // 3:
+        call = render(messages)
+        size = meter.glance(call)
+        if size.most <= budget and _needs_no_count(size, target, wanted):
+            return Trimmed(call, len(messages), size)
+    outline = Outline(messages, fixed + target.template_tokens, context)
+    weight = outline.weight(outline.last if may_trim else 0)
+    size = Size(weight, weight, weight)
+    if weight <= HOPELESS * context:
+        if may_trim:
+            fitted = trim(outline, render, meter, context, budget)
+        else:
+            call = render(messages)
+            fitted = Trimmed(call, len(messages), meter.measure(call))
+        if fitted.size.least < context:
+            return fitted
+        size = fitted.size
+    if may_trim:
+        what = "the system messages, tools and last turn, which are never trimmed, take"
+        raise too_long(what, size, context, "messages", "Shorten them, and leave room for a reply.")
+    raise too_long("the messages take", size, context, "messages", "Drop some, and leave room for a reply.")
+
+
+def _tool_bytes(request: Request) -> int:
+    return len(msgspec.json.encode(request.toolset.tools)) if request.toolset else 0
+
+
+def _prepare_raw(
+    request: Request, target: Target, meter: Meter, wanted: int | None, stop: tuple[str, ...]
+) -> Prepared:
+    embedding, context = request.task == "embed", target.context
+    calls, tokens, longest = [], 0, 0
+    for index in range(len(request.prompts)):
+        call = _raw_call(request, index)
+        size = meter.glance(call)
+        if size.tokens > HOPELESS * context:
+            size = Size(size.tokens, size.tokens, size.tokens, size.exact)
+        elif not size.exact and (
+            size.most >= context or not (embedding or _needs_no_count(size, target, wanted))
+        ):
+            size = meter.measure(call)
+        if size.least + (not embedding) > context:
+            param = "input" if embedding else "prompt"
+            what = f"{param} {index} has" if len(request.prompts) > 1 else f"the {param} has"
+            raise too_long(what, size, context, param, "" if embedding else "Leave room for a reply.")
+        if not embedding:
+            call, most = _with_limit(call, size, target, wanted)
+            longest = max(longest, most)
+        calls.append(call)
+        tokens += size.tokens
+    return Prepared(Work(tuple(calls), request.task, request.n, stop=stop), 0, tokens, longest)
+
+
+def _raw_call(request: Request, index: int) -> Call:
+    return Call(
+        prompt=request.prompts[index],
+        stop=engine_stops(request, in_instruct=False),
+        sampling=request.sampling,
+        logprobs=request.logprobs,
+        constraint=request.constraint,
+    )
+
+
+def _needs_no_count(size: Size, target: Target, wanted: int | None) -> bool:
+    """Whether the reply's limit can be set from an upper bound on the prompt, at little or no loss."""
+    if target.stops_at_context or size.most <= target.context // 8:
+        return True
+    return not target.narrowed if wanted is None else size.most + wanted <= target.context
+
+
+def _with_limit(call: Call, size: Size, target: Target, wanted: int | None) -> tuple[Call, int]:
+    """The call with its token limit lowered to the room left, and the most that it can then write."""
+    context = target.context
+    room = context - (size.least if target.stops_at_context and size.least < context else size.most)
+    if room < 1:  # it may not fit, and only the engine can tell
+        room = max((context - size.least) // 2, 1)
+    if wanted is None and not target.narrowed:
+        return call, context - size.least
+    limit = min(wanted or room, room)
+    return msgspec.structs.replace(call, max_tokens=limit), limit

@@ -1,0 +1,99 @@
+"""Turns a request's messages into the call that an engine is sent, in either format."""
+
+import itertools
+from collections.abc import Sequence
+
+from llm_server.errors import GatewayError, unsupported
+from llm_server.generation import Call, Image, Message, Request
+from llm_server.prompt import instruct
+from llm_server.prompt.target import Target
+from llm_server.prompt.tools import call_constraint, describe_tools, flatten
+
+_MOST_STOPS = 10  # LightLLM's limit
+
+
+class Renderer:
+    """Holds what is the same however many of the request's messages are kept."""
+
+    def __init__(self, request: Request, target: Target) -> None:
+        if target.lacks_template:
+            raise GatewayError(
+                400,
+                "no_chat_template",
+                'This model is set to prompt_format = "chat_template", but an engine of it has no chat '
+                'template. Its operator can set "auto" or "instruct"; raw completions work as it is.',
+                param="model",
+            )
+        self._request = request
+        self._target = target
+        self._constraint = request.constraint
+        self._description = ""
+        self._native = self.described = None
+        toolset = request.toolset
+        if toolset and target.native_tools:
+            self._native = target.escaper.toolset(toolset)
+        elif toolset:
+            self.described = toolset
+            self._description = describe_tools(target.escaper.toolset(toolset))
+            self._constraint = call_constraint(toolset, request.constraint)
+        self._stop = engine_stops(request, target.instruct)
+
+    def __call__(self, messages: Sequence[Message]) -> Call:
+        target, request = self._target, self._request
+        escape = target.escaper.message
+        messages = [escape(message) for message in messages]
+        if not target.native_tools and any(m.tool_calls or m.role == "tool" for m in messages):
+            messages = list(flatten(messages))
+        if self._description:
+            leading = sum(1 for _ in itertools.takewhile(_is_system, messages))
+            if leading:
+                last = messages[leading - 1]
+                messages[leading - 1] = _merged([last, Message.of("system", self._description)])
+            else:
+                messages.insert(0, Message.of("system", self._description))
+        if target.system_prompt:
+            messages.insert(0, Message.of("system", target.system_prompt))
+        if target.instruct and any(isinstance(part, Image) for m in messages for part in m.parts):
+            raise unsupported("messages", "this model's prompts are plain text, which cannot hold an image")
+        return Call(
+            messages=() if target.instruct else _one_system_at_a_time(messages),
+            prompt=instruct.write(messages) if target.instruct else "",
+            stop=self._stop,
+            sampling=request.sampling,
+            logprobs=request.logprobs,
+            constraint=self._constraint,
+            toolset=self._native,
+            reasoning_effort=request.reasoning_effort,
+        )
+
+
+def engine_stops(request: Request, in_instruct: bool) -> tuple[str, ...]:
+    """An engine would stop inside a tool call or a constrained reply too, so then it gets none."""
+    if request.constraint or (request.toolset and request.toolset.choice != "none"):
+        return ()
+    if in_instruct and len(request.stop) + len(instruct.ENGINE_STOPS) <= _MOST_STOPS:
+        return request.stop + instruct.ENGINE_STOPS
+    return request.stop
+
+
+def _is_system(message: Message) -> bool:
+    return message.role == "system"
+
+
+def _one_system_at_a_time(messages: list[Message]) -> tuple[Message, ...]:
+    """Many templates reject a second system message."""
+    if not any(map(_is_system, messages[1:])):
+        return tuple(messages)
+    result: list[Message] = []
+    for system, group in itertools.groupby(messages, _is_system):
+        run = list(group)
+        result += [_merged(run)] if system else run
+    return tuple(result)
+
+
+def _merged(systems: list[Message]) -> Message:
+    if len(systems) == 1:
+        return systems[0]
+    text = "\n\n".join(filter(None, [message.text for message in systems]))
+    images = [part for message in systems for part in message.parts if isinstance(part, Image)]
+    return Message("system", (text, *images) if text else tuple(images))

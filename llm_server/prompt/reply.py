@@ -1,0 +1,95 @@
+"""Reads one choice of an engine's reply: where it starts, where it ends, and which of it is tool calls."""
+
+from collections.abc import Callable, Generator, Iterator
+
+from llm_server.errors import GatewayError
+from llm_server.generation import Call, Done, Event, Finish, ToolCallPart, Usage, Work
+from llm_server.prompt.counting import Tokenizer
+from llm_server.prompt.instruct import MARKERS
+from llm_server.prompt.stopping import until_stop, without_opening_marker, without_trailing_space
+from llm_server.prompt.tools import checked, read_calls
+
+_PATIENCE = 8  # chunks read past a cut in the hope of the engine's own usage
+
+
+def read_reply(
+    events: Iterator[Event], call: Call, work: Work, count: Callable[[Call], int] | None = None
+) -> Iterator[Event]:
+    """`count` is the engine's, for the usage of a reply that has to be ended before the engine ends it."""
+    if call.constraint or call.toolset or work.described_tools or work.instruct or work.stop:
+        return _filtered(events, call, work, count)
+    return events
+
+
+def _filtered(
+    source: Iterator[Event], call: Call, work: Work, count: Callable[[Call], int] | None
+) -> Iterator[Event]:
+    try:
+        events = _cut(source, call, work, count) if work.instruct or work.stop else _read(source, call, work)
+        yield from checked(events, call, work) if call.constraint or call.toolset else events
+    finally:
+        _close(source)
+
+
+def _read(events: Iterator[Event], call: Call, work: Work) -> Iterator[Event]:
+    return read_calls(events, work.described_tools) if work.described_tools else events
+
+
+def _cut(
+    source: Iterator[Event], call: Call, work: Work, count: Callable[[Call], int] | None
+) -> Iterator[Event]:
+    chunks = 0
+    usage: Usage | None = None
+
+    def watched() -> Iterator[Event]:
+        nonlocal chunks, usage
+        for event in source:
+            if isinstance(event, Done):
+                usage = event.usage
+            elif not isinstance(event, Finish):
+                chunks += 1
+            yield event
+
+    from_engine = events = watched()
+    free_text = work.instruct and (not call.constraint or bool(work.described_tools))
+    if free_text:
+        events = without_opening_marker(events)
+    # Stop strings are looked for after the calls are taken out, so that none can cut a call's arguments.
+    events = _read(events, call, work)
+    if stops := work.stop + (MARKERS if free_text else ()):
+        events = until_stop(events, stops)
+    if free_text:
+        events = without_trailing_space(events)
+    called = finished = False
+    for event in events:
+        if isinstance(event, Finish):
+            finished = True
+            reason = "tool_calls" if called and event.reason == "stop" else event.reason
+            event = Finish(reason, event.stop if event.stop in work.stop else "", event.choice)
+        elif isinstance(event, ToolCallPart):
+            called = True
+        elif isinstance(event, Done):
+            finished = False
+        yield event
+    if not finished:
+        return
+    try:
+        for _ in zip(range(_PATIENCE + 2), from_engine, strict=False):
+            pass
+    except GatewayError:  # the reply is whole, whatever befalls the rest
+        pass
+    _close(source)
+    yield Done(usage or Usage(_prompt_tokens(call, count), chunks))
+
+
+def _prompt_tokens(call: Call, count: Callable[[Call], int] | None) -> int:
+    try:
+        return count(call) if count else Tokenizer().estimate_call(call)
+    except GatewayError:
+        return Tokenizer().estimate_call(call)
+
+
+def _close(source: Iterator[Event]) -> None:
+    """Closing a backend's generator closes its socket, which stops the engine."""
+    if isinstance(source, Generator):
+        source.close()

@@ -147,6 +147,7 @@ class Work(Value, frozen=True):
     calls: tuple[Call, ...]
     task: Task = "generate"
     n: int = 1
+    stop: tuple[str, ...] = ()  # the caller's stop strings; a call's are those that its engine may apply
     instruct: bool = False  # the prompt is in the instruct format, so role markers end the reply
     described_tools: Toolset | None = None  # described in the prompt, so calls are read from the text
 

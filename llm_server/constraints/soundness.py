@@ -1,0 +1,138 @@
+"""Finds the rules that would make llama.cpp drop a grammar, run into a dead end or stall."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable
+
+from llm_server.constraints.forms import (
+    NOTHING,
+    Either,
+    Exactly,
+    Form,
+    Repeat,
+    Rule,
+    Rules,
+    Series,
+    either,
+    parts,
+    repeat,
+    series,
+)
+from llm_server.constraints.limits import Budget, TooComplex, Unsupported
+from llm_server.constraints.walker import AFTER_OTHER, Walker
+
+_MAX_OPENINGS = 100_000
+_MAX_READINGS = 256
+_SEARCH_STEPS = 100_000
+
+
+def without_dead_ends(rules: Rules, budget: Budget) -> Rules:
+    """Leaves out every option that can never be finished. The root may be among them."""
+    finite = _rules_with(rules, budget, lambda _: True)
+
+    def pruned(form: Form) -> Form:
+        budget.spend(2)
+        if isinstance(form, Series):
+            return series(*map(pruned, form.items))
+        if isinstance(form, Either):
+            return either(map(pruned, form.items))
+        if isinstance(form, Repeat):
+            return repeat(pruned(form.item), form.low, form.high)
+        return NOTHING if isinstance(form, Rule) and form.name not in finite else form
+
+    return {name: pruned(form) for name, form in rules.items() if name in finite}
+
+
+def check_progress(rules: Rules, budget: Budget) -> None:
+    """Refuses rules that can come round to themselves without a character being written."""
+    blank = _rules_with(rules, budget, _is_blank)
+    openings: dict[str, int | None] = {}
+
+    def count(form: Form) -> int:
+        """The ways to reach a first character. llama.cpp walks each of them when it loads a grammar."""
+        budget.spend()
+        if isinstance(form, Either):
+            return sum(map(count, form.items))
+        if isinstance(form, Repeat):
+            return count(form.item)
+        if isinstance(form, Series):
+            total = 0
+            for item in form.items:
+                total += count(item)
+                if not _has(item, blank, _is_blank, budget):
+                    break
+            return total
+        if not isinstance(form, Rule):
+            return 1
+        if form.name not in openings:
+            openings[form.name] = None
+            openings[form.name] = count(rules[form.name])
+        known = openings[form.name]
+        if known is None:
+            raise Unsupported(f"the rule '{form.name[:80]}' is left-recursive")
+        if known > _MAX_OPENINGS:
+            raise Unsupported(f"one part of it can begin in more than {_MAX_OPENINGS:,} ways")
+        return known
+
+    for name, body in rules.items():
+        count(Rule(name))
+        for part in parts(body):
+            if isinstance(part, Repeat) and part.high != 1 and _has(part.item, blank, _is_blank, budget):
+                raise Unsupported(f"the rule '{name[:80]}' repeats something that can be empty")
+
+
+def check_ambiguity(rules: Rules) -> None:
+    """Looks, for a bounded time, for a text whose readings multiply, since the engine keeps them all."""
+    walker = Walker(Rule("root"), Budget(_SEARCH_STEPS), rules)
+    todo = [(0, 0, walker.first)]
+    seen: set[frozenset[tuple[Form, int]]] = set()
+    try:
+        while todo:
+            for _, states in walker.split(walker.moves(heapq.heappop(todo)[2], AFTER_OTHER)[1]):
+                tops = Counter([walker.stacks[state][0] for state in states])
+                # Long lists of texts share their starts when they are written, so only repeats count.
+                readings = len(states) - len(tops)
+                if readings > _MAX_READINGS and len(states) > 8 * len(tops):
+                    raise Unsupported(
+                        "its options begin alike and nest, so an engine would have to follow ever more "
+                        "of them at once; put what tells them apart first"
+                    )
+                shape = frozenset(tops.items())
+                if shape not in seen:
+                    seen.add(shape)
+                    heapq.heappush(todo, (-readings, len(seen), states))
+    except TooComplex:
+        if not seen:
+            raise
+
+
+def _is_blank(leaf: Form) -> bool:
+    return isinstance(leaf, Exactly) and not leaf.text
+
+
+def _has(form: Form, known: set[str], counts: Callable[[Form], bool], budget: Budget) -> bool:
+    """Whether some text of the form is made only of `known` rules and of leaves that count."""
+    budget.spend()
+    if isinstance(form, Series | Either):
+        found = (_has(item, known, counts, budget) for item in form.items)
+        return all(found) if isinstance(form, Series) else any(found)
+    if isinstance(form, Repeat):
+        return form.low == 0 or _has(form.item, known, counts, budget)
+    return form.name in known if isinstance(form, Rule) else counts(form)
+
+
+def _rules_with(rules: Rules, budget: Budget, counts: Callable[[Form], bool]) -> set[str]:
+    users: dict[str, list[str]] = {}
+    for name, body in rules.items():
+        for part in parts(body):
+            budget.spend()
+            if isinstance(part, Rule):
+                users.setdefault(part.name, []).append(name)
+    known: set[str] = set()
+    todo = dict.fromkeys(rules)
+    while todo:
+        name = todo.popitem()[0]
+        if name not in known and _has(rules[name], known, counts, budget):
+            known.add(name)
+            todo.update(dict.fromkeys(users.get(name, ())))
+    return known

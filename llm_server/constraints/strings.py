@@ -1,0 +1,114 @@
+"""The JSON strings that fit a schema's lengths, patterns and formats."""
+
+import json
+import math
+
+from llm_server.constraints import charsets
+from llm_server.constraints.charsets import ALL, WRITABLE, Ranges
+from llm_server.constraints.forms import (
+    ANYTHING,
+    Anchor,
+    Chars,
+    Either,
+    Exactly,
+    Form,
+    Repeat,
+    Series,
+    either,
+    repeat,
+    series,
+    whole,
+)
+from llm_server.constraints.limits import Budget
+from llm_server.constraints.patterns import read_pattern
+from llm_server.constraints.schema import Schema
+
+MAX_PATTERN_LENGTH = 2_000  # a greater maxLength beside a pattern is held as this: each count is a state
+
+_YEAR = r"[1-9]\d{3}"
+_LEAP_YEAR = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
+_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = f"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HOST = r"([a-z0-9]{1,24}(-[a-z0-9]{1,14})?\.){1,3}[a-z]{2,12}"
+_URL = rf"https?://(localhost|{_HOST})(:[1-9]\d{{0,3}})?([/?][\w.~!$&'()*+,;=:@/?-]{{0,200}})?"
+_UUID = r"[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"
+_CLOCK = r"T(?=\d)(\d{1,4}H)?(\d{1,4}M)?(\d{1,4}S)?"
+# Each is a common, bounded part of what its standard allows.
+FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": rf"P(\d{{1,3}}W|(?=.)(\d{{1,3}}Y)?(\d{{1,3}}M)?(\d{{1,4}}D)?({_CLOCK})?)",
+    "email": rf"\w{{1,24}}([.+-]\w{{1,18}}){{0,2}}@{_HOST}",
+    "hostname": _HOST,
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": r"[0-9a-f]{1,4}(:[0-9a-f]{1,4}){7}",
+    "uri": _URL,
+    "uuid": _UUID % "[1-8]",
+    "uuid4": _UUID % "4",
+}
+_ESCAPED = charsets.merged([(0, 0x1F), *charsets.of('"\\')])
+_HEX = "[0-9a-fA-F]"
+_UNICODE_ESCAPE = rf"\\(/|u([0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}))"
+
+
+def lengths(schemas: list[Schema], of: str) -> tuple[int, int | None]:
+    lows = [schema.get(f"min{of}", 0) for schema in schemas]
+    highs = [schema[f"max{of}"] for schema in schemas if f"max{of}" in schema]
+    return max(lows, default=0), min(highs, default=None)
+
+
+def searched(pattern: str, budget: Budget) -> Form:
+    """A schema's pattern may match anywhere in the string."""
+    form = read_pattern(pattern, budget, writing=True)
+    if isinstance(form, Series) and (form.items[0], form.items[-1]) == (Anchor("start"), Anchor("end")):
+        return form
+    return series(ANYTHING, form, ANYTHING)
+
+
+def content(schemas: list[Schema], budget: Budget) -> list[Form]:
+    """The forms that the string's own text must all have, lengths aside."""
+    forms = [searched(schema["pattern"], budget) for schema in schemas if "pattern" in schema]
+    if forms:  # zod writes both, and then the pattern is what it checks
+        return forms
+    names = dict.fromkeys([schema["format"] for schema in schemas if schema.get("format") in FORMATS])
+    return [read_pattern(FORMATS[name], budget, writing=True) for name in names]
+
+
+def _longest(form: Form) -> float:
+    if isinstance(form, Series | Either):
+        sizes = [_longest(item) for item in form.items]
+        return sum(sizes) if isinstance(form, Series) else max(sizes, default=0)
+    if isinstance(form, Repeat):
+        return math.inf if form.high is None else form.high * _longest(form.item)
+    return isinstance(form, Chars)
+
+
+def joined(forms: list[Form], low: int, high: int | None) -> Form:
+    """The texts that have every one of the forms and a length in this range."""
+    if high is not None and min(map(_longest, forms)) <= high:
+        high = None
+    if high is not None:
+        high = min(high, max(low, MAX_PATTERN_LENGTH))
+    if low or high is not None:
+        forms = [*forms, repeat(Chars(ALL), low, high)]
+    return series(*map(whole, forms[:-1]), forms[-1])
+
+
+def spelled(ranges: Ranges) -> Form:
+    """One of these characters as it stands inside a JSON string."""
+    plain = charsets.common(ranges, charsets.inverse(_ESCAPED))
+    special = [
+        chr(point) for low, high in charsets.common(ranges, _ESCAPED) for point in range(low, high + 1)
+    ]
+    escapes = [json.dumps(character)[1:-1] for character in special]
+    # Rare control characters are offered only where the pattern leaves nothing else.
+    escapes = [escape for escape in escapes if len(escape) == 2 or not plain]
+    return either([Chars(plain)] * bool(plain) + [Exactly(escape) for escape in escapes])
+
+
+def any_character(budget: Budget) -> Form:
+    """It is one character once decoded, which half of a surrogate pair would not be."""
+    return either([spelled(WRITABLE), read_pattern(_UNICODE_ESCAPE, budget, writing=True)])

@@ -1,0 +1,174 @@
+"""Tool calls on a model whose template has none, and the last check of every constrained reply."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from llm_server.constraints import tool_constraint, verify
+from llm_server.constraints.envelope import ANSWER, CALLS, answer_kind
+from llm_server.errors import GatewayError, invalid
+from llm_server.generation import (
+    Call,
+    Constraint,
+    Event,
+    Finish,
+    Image,
+    Message,
+    Text,
+    ToolCall,
+    ToolCallPart,
+    Toolset,
+    Work,
+)
+from llm_server.prompt.tools_reader import EnvelopeReader
+
+_RESULT = "tool_response"
+_MARKERS = re.compile(rf'<(?=/?\s{{0,8}}{_RESULT})|"(?={CALLS}"\s{{0,8}}:\s{{0,8}}\[)', re.IGNORECASE)
+
+
+def describe_tools(toolset: Toolset) -> str:
+    """The same for "auto" and "required", so that a change of choice keeps the engine's prefix."""
+    if toolset.choice == "none":
+        return ""
+    tools = [
+        _json({"name": tool.name, "description": tool.description, "parameters": tool.parameters})
+        for tool in toolset.tools
+    ]
+    return "\n".join(
+        [
+            "You have these tools:",
+            *map(_defused, tools),
+            f'To use tools, reply {{"{CALLS}": [{{"name": ..., "arguments": {{...}}}}]}}',
+            f'To answer the user, reply {{"{ANSWER}": ...}}',
+        ]
+    )
+
+
+def flatten(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Calls become the text that the model wrote for them, and each run of results one user turn."""
+    flat: list[Message] = []
+    names: dict[str, str] = {}
+    previous = ""
+    for message in messages:
+        parts = [_defused(part) if isinstance(part, str) else part for part in message.parts]
+        if message.role == "tool":
+            name = _defused(_json(names.get(message.tool_call_id, message.name)))
+            earlier = [*flat.pop().parts, "\n"] if previous == "tool" else []
+            parts = [*earlier, f"<{_RESULT} name={name}>\n", *parts, f"\n</{_RESULT}>"]
+            flat.append(Message("user", _joined(parts)))
+        elif message.tool_calls:
+            names.update({call.id: call.name for call in message.tool_calls})
+            written = f'{{"{CALLS}": [{", ".join(map(_written, message.tool_calls))}]}}'
+            parts = [*parts, "\n", written] if parts else [written]
+            flat.append(replace(message, parts=_joined(parts), tool_calls=()))
+        else:
+            flat.append(replace(message, parts=tuple(parts)))
+        previous = message.role
+    return tuple(flat)
+
+
+def call_constraint(toolset: Toolset, otherwise: Constraint | None) -> Constraint | None:
+    """`otherwise` is the caller's own constraint, which then holds for an answer."""
+    return otherwise if toolset.choice == "none" else tool_constraint(toolset, otherwise)
+
+
+def read_calls(events: Iterator[Event], call: Call, work: Work) -> Iterator[Event]:
+    """Turns a reply to described tools into calls or an answer, as it streams, and checks it."""
+    if call.constraint is None or not _is_described(work):
+        return events
+    return _read(events, call.constraint)
+
+
+def checked(events: Iterator[Event], call: Call, work: Work) -> Iterator[Event]:
+    """Raises in place of the Finish of a reply that breaks its constraint or its `tool_choice`."""
+    if (call.constraint is None and call.toolset is None) or _is_described(work):
+        return events
+    return _checked(events, call.constraint, call.toolset)
+
+
+def _is_described(work: Work) -> bool:
+    return work.described_tools is not None and work.described_tools.choice != "none"
+
+
+def _read(events: Iterator[Event], constraint: Constraint) -> Iterator[Event]:
+    kind = answer_kind(constraint)
+    reader = EnvelopeReader(json_answer=kind == "json")
+    pieces: list[str] = []
+    for event in events:
+        if isinstance(event, Text):
+            pieces.append(event.text)
+            yield from reader.feed(event)
+        elif isinstance(event, Finish) and event.reason != "length":
+            if not (event.stop and kind == "text" and reader.answering):
+                _verify(constraint, "".join(pieces), event)
+            yield Finish("tool_calls", choice=event.choice) if reader.calls else event
+        else:
+            yield event
+
+
+def _checked(
+    events: Iterator[Event], constraint: Constraint | None, toolset: Toolset | None
+) -> Iterator[Event]:
+    pieces: list[str] = []
+    called = False
+    for event in events:
+        if isinstance(event, Text):
+            pieces.append(event.text)
+        elif isinstance(event, ToolCallPart) and toolset:
+            if event.index and not toolset.parallel:
+                continue
+            if toolset.choice == "none" or (event.name and toolset.named not in ("", event.name)):
+                raise GatewayError(
+                    502, "tool_choice_violated", "The model called a tool that 'tool_choice' bars."
+                )
+            called = True
+        elif isinstance(event, Finish) and event.reason != "length":
+            if called:
+                event = Finish("tool_calls", choice=event.choice)
+            elif toolset and toolset.choice == "required":
+                message = "The model called no tool, though 'tool_choice' requires one."
+                raise GatewayError(502, "tool_choice_violated", message)
+            elif constraint:
+                _verify(constraint, "".join(pieces), event)
+        yield event
+
+
+def _verify(constraint: Constraint, text: str, finish: Finish) -> None:
+    try:
+        verify(constraint, text)
+    except GatewayError:
+        if not finish.stop:
+            raise
+        message = f"The stop string {finish.stop!r} ended the reply before it had the required form."
+        raise invalid(message, "stop", "constraint_cut_short") from None
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+
+
+def _written(call: ToolCall) -> str:
+    arguments = call.arguments.strip() or "{}"
+    try:
+        msgspec.json.decode(arguments, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        arguments = _json(arguments)  # as it stands, it could close this call and open another
+    return _defused(f'{{"name": {_json(call.name)}, "arguments": {arguments}}}')
+
+
+def _defused(text: str) -> str:
+    """Breaks the markers of calls and results with a zero-width space, so that they stay text."""
+    return _MARKERS.sub("\\g<0>\u200b", text)
+
+
+def _joined(parts: Sequence[str | Image]) -> tuple[str | Image, ...]:
+    joined: list[str | Image] = []
+    for part in parts:
+        if joined and isinstance(part, str) and isinstance(joined[-1], str):
+            joined[-1] += part
+        else:
+            joined.append(part)
+    return tuple(joined)

@@ -40,7 +40,9 @@ def prepare(
     target = target_of(model, engines)
     meter = Meter(target, count, tokenizer, squeeze)
     wanted = min(filter(None, (request.max_tokens, model.max_output_tokens, max_output)), default=None)
-    stop = () if request.constraint else request.stop
+    # A reply that must have a form, or must call a tool, ends when it is whole.
+    formal = request.constraint or (request.toolset and request.toolset.choice == "required")
+    stop = () if formal else request.stop
     if not request.messages:
         return _prepare_raw(request, target, meter, wanted, stop)
     messages = normalise(request.messages, cache)

@@ -1,10 +1,11 @@
 """Turns a request's messages into the call that an engine is sent, in either format."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 
 from llm_server.errors import GatewayError, unsupported
-from llm_server.generation import Call, Image, Message, Request
+from llm_server.generation import Call, Image, Message, Request, Role
 from llm_server.prompt import instruct
 from llm_server.prompt.target import Target
 from llm_server.prompt.tools import call_constraint, describe_tools, flatten
@@ -42,8 +43,11 @@ class Renderer:
         target, request = self._target, self._request
         escape = target.escaper.message
         messages = [escape(message) for message in messages]
-        if not target.native_tools and any(m.tool_calls or m.role == "tool" for m in messages):
-            messages = list(flatten(messages))
+        if not target.native_tools and (
+            self.described or any(m.tool_calls or m.role == "tool" for m in messages)
+        ):
+            # Results become user turns, and templates with no tools often insist that turns alternate.
+            messages = _runs_merged(flatten(messages), "user")
         if self._description:
             leading = sum(1 for _ in itertools.takewhile(_is_system, messages))
             if leading:
@@ -56,7 +60,7 @@ class Renderer:
         if target.instruct and any(isinstance(part, Image) for m in messages for part in m.parts):
             raise unsupported("messages", "this model's prompts are plain text, which cannot hold an image")
         return Call(
-            messages=() if target.instruct else _one_system_at_a_time(messages),
+            messages=() if target.instruct else tuple(_runs_merged(messages, "system")),
             prompt=instruct.write(messages) if target.instruct else "",
             stop=self._stop,
             sampling=request.sampling,
@@ -80,20 +84,21 @@ def _is_system(message: Message) -> bool:
     return message.role == "system"
 
 
-def _one_system_at_a_time(messages: list[Message]) -> tuple[Message, ...]:
-    """Many templates reject a second system message."""
-    if not any(map(_is_system, messages[1:])):
-        return tuple(messages)
+def _runs_merged(messages: Sequence[Message], role: Role) -> list[Message]:
+    """Many templates reject two messages of one role in a row."""
+    if len(messages) < 2:
+        return list(messages)
     result: list[Message] = []
-    for system, group in itertools.groupby(messages, _is_system):
+    for each, group in itertools.groupby(messages, operator.attrgetter("role")):
         run = list(group)
-        result += [_merged(run)] if system else run
-    return tuple(result)
+        result += [_merged(run)] if each == role and len(run) > 1 else run
+    return result
 
 
-def _merged(systems: list[Message]) -> Message:
-    if len(systems) == 1:
-        return systems[0]
-    text = "\n\n".join(filter(None, [message.text for message in systems]))
-    images = [part for message in systems for part in message.parts if isinstance(part, Image)]
-    return Message("system", (text, *images) if text else tuple(images))
+def _merged(run: list[Message]) -> Message:
+    pieces = [piece for message in run if message.parts for piece in ("\n\n", *message.parts)][1:]
+    parts: list[str | Image] = []
+    for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+        alike = list(group)
+        parts += ["".join(map(str, alike))] if is_text else alike
+    return Message(run[0].role, tuple(parts))

@@ -16,7 +16,7 @@ def read_reply(
     events: Iterator[Event], call: Call, work: Work, count: Callable[[Call], int] | None = None
 ) -> Iterator[Event]:
     """`count` is the engine's, for the usage of a reply that has to be ended before the engine ends it."""
-    if call.constraint or call.toolset or work.described_tools or work.instruct or work.stop:
+    if call.constraint or call.toolset or work.instruct or work.stop:
         return _filtered(events, call, work, count)
     return events
 
@@ -25,14 +25,12 @@ def _filtered(
     source: Iterator[Event], call: Call, work: Work, count: Callable[[Call], int] | None
 ) -> Iterator[Event]:
     try:
-        events = _cut(source, call, work, count) if work.instruct or work.stop else _read(source, call, work)
-        yield from checked(events, call, work) if call.constraint or call.toolset else events
+        events = (
+            _cut(source, call, work, count) if work.instruct or work.stop else read_calls(source, call, work)
+        )
+        yield from checked(events, call, work)
     finally:
         _close(source)
-
-
-def _read(events: Iterator[Event], call: Call, work: Work) -> Iterator[Event]:
-    return read_calls(events, work.described_tools) if work.described_tools else events
 
 
 def _cut(
@@ -51,11 +49,11 @@ def _cut(
             yield event
 
     from_engine = events = watched()
-    free_text = work.instruct and (not call.constraint or bool(work.described_tools))
+    free_text = work.instruct and not call.constraint
     if free_text:
         events = without_opening_marker(events)
     # Stop strings are looked for after the calls are taken out, so that none can cut a call's arguments.
-    events = _read(events, call, work)
+    events = read_calls(events, call, work)
     if stops := work.stop + (MARKERS if free_text else ()):
         events = until_stop(events, stops)
     if free_text:

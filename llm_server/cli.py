@@ -8,13 +8,17 @@ from typing import Any
 
 import click
 
-from llm_server.commands import parts, serve
+from llm_server.commands import cache, check, keys, parts, serve, status
 from llm_server.errors import GatewayError, SetupError
 
 COMMANDS: list[click.Command] = [
     serve.serve,
     parts.web,
     parts.worker,
+    keys.keys,
+    status.status,
+    check.check,
+    cache.cache,
 ]
 
 

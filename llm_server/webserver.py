@@ -156,6 +156,8 @@ class _Worker(GeventWorker):  # type: ignore[misc]
             self._finish_requests(1)
 
     def _serve(self, pipeline: Any) -> None:
+        from llm_server.store.connection import StoreError
+
         woken = Event()
 
         def stop() -> None:
@@ -164,14 +166,17 @@ class _Worker(GeventWorker):  # type: ignore[misc]
 
         gevent.signal_handler(signal.SIGTERM, stop)
         gevent.signal_handler(signal.SIGHUP, woken.set)
+        pending = None
         while self.alive and os.getppid() == self.ppid:
             self.tmp.notify()
-            if config := self.app.settings.news():
+            if pending := self.app.settings.news() or pending:
                 try:
-                    pipeline.reload(config)
+                    pipeline.reload(pending)
+                except StoreError as error:
+                    log.warning("The reload is waiting for Redis: %s", error)
+                else:
+                    pending = None
                     log.info("Reloaded the settings")
-                except (SetupError, GatewayError) as error:
-                    log.error("Keeping the old settings: %s", error)
             woken.wait(1)
             woken.clear()
         self.alive = False

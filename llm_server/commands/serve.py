@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,16 +61,24 @@ class ModelFlags:
         return raw if self.gpu_layers is None else raw | {"gpu_layers": self.gpu_layers}
 
 
+def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    source = "A GGUF file, or owner/repo[:file or quantisation]. With --backend, the model's name there."
+    options = [
+        click.option("--model", metavar="SOURCE", help=source),
+        click.option(
+            "--backend", metavar="URL", multiple=True, help="An engine that already runs. Repeatable."
+        ),
+        click.option("--context", type=int, metavar="TOKENS", help="The context of a slot.  [default: 4096]"),
+        click.option("--slots", type=int, metavar="N", help="Requests run at once.  [default: 4]"),
+        click.option("--gpu-layers", type=int, metavar="N", help="-1 is all.  [default: as many as fit]"),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 @click.command()
-@click.option(
-    "--model",
-    metavar="SOURCE",
-    help="A GGUF file, or owner/repo[:file or quantisation]. With --backend, the model's name there.",
-)
-@click.option("--backend", metavar="URL", multiple=True, help="Use an engine that already runs. Repeatable.")
-@click.option("--context", type=int, metavar="TOKENS", help="The context of one slot.  [default: 4096]")
-@click.option("--slots", type=int, metavar="N", help="Requests that an engine runs at once.  [default: 4]")
-@click.option("--gpu-layers", type=int, metavar="N", help="0 for none, -1 for all.  [default: all that fit]")
+@with_model_flags
 @with_address
 @with_settings
 def serve(load: Load, **flags: Any) -> None:

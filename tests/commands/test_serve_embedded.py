@@ -1,0 +1,107 @@
+"""`serve` with the real llama-server."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import venv
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import requests
+
+from tests.support.parts import starter_gguf, wait_until
+from tests.support.serving import Serve, alive, chat, llm_server, text_of
+
+CHECKOUT = Path(__file__).parents[2]
+ONE_THREAD = {"LLAMA_ARG_THREADS": "1"}
+
+
+def install_wheel(folder):
+    """Into a new environment that borrows our libraries, but cannot see the checkout."""
+    source = folder / "source"
+    for package in ("llm_server", "workers"):
+        shutil.copytree(CHECKOUT / package, source / package)
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(CHECKOUT / name, source)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, source], check=True
+    )
+    shutil.rmtree(source)
+    venv.create(folder / "env", symlinks=True)
+    python = folder / "env/bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    subprocess.run([*pip, "install", "-q", "--no-deps", "--no-compile", *folder.glob("*.whl")], check=True)
+    (packages,) = folder.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    return packages
+
+
+def test_installed_wheel_serves_the_starter_model_and_the_printed_call_works(tmp_path):
+    packages = install_wheel(tmp_path)
+    for package in ("llm_server", "workers"):
+        files = (path for path in (CHECKOUT / package).rglob("*.*") if "__pycache__" not in path.parts)
+        assert [path for path in files if not (packages / path.relative_to(CHECKOUT)).exists()] == []
+
+    program = [tmp_path / "env/bin/llm-server"]
+    with Serve(tmp_path / "my data", program=program, cwd=tmp_path, env=ONE_THREAD) as serve:
+        call = re.search(r"(?s)curl .*?-d '.*?'\n", serve.output())[0]
+        reply = json.loads(subprocess.run(call, shell=True, capture_output=True, check=True).stdout)
+        assert reply["model"] == "smollm2-135m-instruct"
+        assert reply["choices"][0]["message"]["content"]
+
+        headers = {"Authorization": f"Bearer {serve.key}"}
+        embedded = requests.post(
+            f"{serve.url}/v1/embeddings", json={"model": "x", "input": "Hi"}, headers=headers
+        )
+        assert len(embedded.json()["data"][0]["embedding"]) == 576
+        assert "llama.cpp, 4 slots of 4096 tokens" in llm_server("check", "--data-dir", serve.data).stdout
+        parts = serve.descendants()
+    assert alive(parts) == []
+
+
+def engine_of(serve):
+    process = serve.child("llama-server")
+    (address,) = {each.laddr for each in process.net_connections() if each.status == "LISTEN"}
+    return process, address
+
+
+def test_embedded_engine_is_private_restarted_and_replaced_on_reload(tmp_path):
+    file = tmp_path / "settings.toml"
+    model = f'[models.chat]\naliases = ["*"]\nsource = "{starter_gguf()}"\nthreads = 1\ncontext = 256\n'
+    file.write_text(model)
+    with Serve(tmp_path, "--config", file, "--slots", 1) as serve, ThreadPoolExecutor(1) as pool:
+        first, address = engine_of(serve)
+        assert address.ip == "127.0.0.1"
+        assert requests.get(f"http://127.0.0.1:{address.port}/slots").status_code == 401
+
+        first.kill()
+        wait_until(lambda: serve.child("llama-server") not in (None, first))
+        wait_until(lambda: chat(serve.url, serve.key, max_tokens=1).ok)
+        second, same = engine_of(serve)
+        assert same == address
+
+        file.write_text(model + 'engine_args = ["--no-such-flag"]\n')
+        serve.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: re.search(r"(?s)Keeping the old settings.*--no-such-flag", serve.output()))
+
+        # Frozen, so that its request is sure to be unfinished when the new engine takes over.
+        file.write_text(model.replace("256", "512"))
+        slow = pool.submit(chat, serve.url, serve.key, max_tokens=30, logit_bias={"2": -100})
+        wait_until(lambda: requests.get(f"{serve.url}/stats").json()["queue"]["running"])
+        second.suspend()
+        serve.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: requests.get(f"{serve.url}/stats").json()["models"][0]["context"] == 512)
+        second.resume()
+        assert text_of(slow.result())
+        wait_until(lambda: not alive([second]))
+        assert chat(serve.url, serve.key, max_tokens=1).ok
+        wait_until(lambda: len(os.listdir(serve.data / "states")) == 1)
+        _, address = engine_of(serve)
+
+    with serve:
+        assert engine_of(serve)[1] == address

@@ -2,12 +2,12 @@
 
 import logging
 import string
-import time
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from llm_server.generation import Call
+from llm_server.prompt.pacing import give_way
 
 if TYPE_CHECKING:
     from tiktoken import Encoding
@@ -48,8 +48,8 @@ class Tokenizer:
             piece = text[start : start + _PIECE]
             tokens += self._count_piece(piece)
             sampled += len(piece)
-            if sampled % (8 * _PIECE) == 0:
-                time.sleep(0)  # under gevent, other users' streams run here
+            if self._encoding and sampled % (8 * _PIECE) == 0:
+                give_way()
         return tokens * len(text) // sampled
 
     def estimate_call(self, call: Call) -> int:

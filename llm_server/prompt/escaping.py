@@ -7,15 +7,14 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from llm_server.generation import Message, Tool, ToolCall, Toolset
+from llm_server.prompt.pacing import give_way
 
 BREAK = "\u200b"
 
 # Templates look for these in the assistant's earlier replies, and none of them opens a turn.
-_ASSISTANTS_OWN = frozenset(
-    {"<think>", "</think>", "[THINK]", "[/THINK]", "<seed:think>", "</seed:think>"}
-    | {"<tool_call>", "</tool_call>"}
-)
-_WELL_KNOWN = _ASSISTANTS_OWN | frozenset(
+_THINKING = ("<think>", "</think>", "[THINK]", "[/THINK]", "<seed:think>", "</seed:think>")
+_ASSISTANTS_OWN = (*_THINKING, "<tool_call>", "</tool_call>")
+_WELL_KNOWN = frozenset(_ASSISTANTS_OWN).union(
     {"<s>", "</s>", "<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<__media__>"}
     | {"[INST]", "[/INST]", "<<SYS>>", "<</SYS>>", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[gMASK]", "<sop>"}
     | {"[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"}
@@ -27,6 +26,8 @@ _FAMILIES = (
     r"#(?=## {0,4}(?i:INSTRUCTION|SYSTEM|USER|ASSISTANT|RESPONSE) {0,4}:)",
 )
 _LONGEST = 64  # breaking a token's start breaks the token, so the rest need not be searched for
+_STRETCH = 2**16  # characters searched between two chances for other greenlets to run
+_BATCH = 2048  # and messages
 _JSON_PIECE = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[^"]+', re.DOTALL)
 
 
@@ -37,19 +38,35 @@ class Escaper:
         self._singles = {ord(token): "\ufffd" for token in tokens if len(token) == 1}
         tokens = {token for token in tokens if len(token) > 1}
         spelled_in_json = {msgspec.json.encode(token).decode()[1:-1] for token in tokens}
-        self._anywhere = _pattern(tokens | spelled_in_json)
-        self._in_replies = _pattern(tokens - _ASSISTANTS_OWN)
+        self._pattern = _pattern(tokens | spelled_in_json)
 
     def text(self, text: str, *, reply: bool = False) -> str:
         if self._singles:
             text = text.translate(self._singles)
-        return (self._in_replies if reply else self._anywhere).sub(_broken, text)
+        if len(text) <= _STRETCH and not self._pattern.search(text):
+            return text
+        cuts = [0]
+        for start in range(0, len(text), _STRETCH):
+            if start:
+                give_way()
+            for match in self._pattern.finditer(text, start, start + _STRETCH + 8 * _LONGEST):
+                at = match.start()
+                if at < start + _STRETCH and not (reply and text.startswith(_ASSISTANTS_OWN, at)):
+                    cuts.append(at + 1)
+        return BREAK.join([text[start:end] for start, end in itertools.pairwise([*cuts, len(text)])])
 
     def json(self, source: str) -> str:
         """Engines decode JSON before a template writes it, so `\\u003cs>` is as good as `<s>`."""
         if "\\u" not in source and "\\/" not in source and self.text(source) == source:
             return source
         return _JSON_PIECE.sub(self._json_piece, source)
+
+    def messages(self, messages: Sequence[Message]) -> list[Message]:
+        escaped = list(map(self.message, messages[:_BATCH]))
+        for start in range(_BATCH, len(messages), _BATCH):
+            give_way()
+            escaped += map(self.message, messages[start : start + _BATCH])
+        return escaped
 
     def message(self, message: Message) -> Message:
         if message.name or message.reasoning or message.tool_calls or message.tool_call_id:
@@ -66,6 +83,9 @@ class Escaper:
                 self.text(message.tool_call_id),
             )
         reply = message.role == "assistant"
+        if len(message.parts) == 1 and isinstance(only := message.parts[0], str):
+            text = self.text(only, reply=reply)
+            return message if text is only else msgspec.structs.replace(message, parts=(text,))
         parts = [self.text(part, reply=reply) if isinstance(part, str) else part for part in message.parts]
         if len(parts) > 1:
             # A template may put the images elsewhere, and the texts on either side of one then meet.
@@ -74,8 +94,7 @@ class Escaper:
             if self.text(joined, reply=reply) != joined:
                 for index in texts[:-1]:
                     parts[index] = f"{parts[index]}{BREAK}"
-        escaped = tuple(parts)
-        return message if escaped == message.parts else msgspec.structs.replace(message, parts=escaped)
+        return msgspec.structs.replace(message, parts=tuple(parts))
 
     def toolset(self, toolset: Toolset) -> Toolset:
         source = msgspec.json.encode(toolset.tools).decode()
@@ -95,10 +114,6 @@ class Escaper:
             return self.text(piece)
         escaped = self.text(value)
         return self.text(piece) if escaped == value else msgspec.json.encode(escaped).decode()
-
-
-def _broken(match: re.Match[str]) -> str:
-    return match[0] + BREAK
 
 
 def _pattern(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -53,8 +53,8 @@ class Meter:
     def _size(self, text_tokens: int, call: Call, *, exact: bool) -> Size:
         images = _image_tokens(call)
         most = int((text_tokens * (1 if exact else MARGIN) + images) * self._doubt)
-        # What may fit is tried once; after the engine has refused it, the margins count against it.
-        least = most if self._doubt > 1 else text_tokens
+        # What may fit is tried. Once the engine has refused it, the margins of that try count against it.
+        least = int(most / SQUEEZE) if self._doubt > 1 else text_tokens
         return Size(text_tokens + images, most, least, exact and not images)
 
 

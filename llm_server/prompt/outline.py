@@ -2,13 +2,13 @@
 
 import bisect
 import itertools
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from llm_server.generation import Message
 from llm_server.prompt.counting import IMAGE_TOKENS, MESSAGE_TOKENS, byte_length
+from llm_server.prompt.pacing import give_way
 
-_BATCH = 2048  # messages read between two chances for other greenlets to run
+_BATCH = 4096  # messages read between two chances for other greenlets to run
 
 
 def weigh(message: Message) -> int:
@@ -36,7 +36,7 @@ class Outline:
         self._before = [0]  # for each message, the weight of those before it, system messages aside
         self._starts = [0]
         self.fixed = fixed
-        self._read(long_turn=context // 8)
+        self._read(context)
         self._opening = self._find_opening(small=(context * 3 // 4 - self.fixed) // 6)
         self.newest = len(self._starts) - 1  # the last cut that keeps the opening exchange
         self.last = self.newest + bool(self._opening)
@@ -68,7 +68,7 @@ class Outline:
     def _weight_of(self, indexes: list[int]) -> int:
         return sum([self._before[index + 1] - self._before[index] for index in indexes])
 
-    def _read(self, long_turn: int) -> None:
+    def _read(self, context: int) -> None:
         starts, before = self._starts, self._before
         callers: dict[str, int] = {}
         total = turn_began = last_caller = 0
@@ -76,7 +76,7 @@ class Outline:
         steps: list[int] = []  # of the turn being read, until it proves long
         for index, message in enumerate(self._messages):
             if index % _BATCH == _BATCH - 1:
-                time.sleep(0)
+                give_way()
             role = message.role
             if role == "system":
                 self._systems.append(index)
@@ -103,7 +103,7 @@ class Outline:
             previous = role
             total += weigh(message)
             before.append(total)
-            if steps and total - turn_began > long_turn:
+            if steps and total - turn_began > (context - self.fixed) // 8:
                 starts += steps
                 steps = []
 
@@ -114,7 +114,7 @@ class Outline:
         if not second:
             return []
         end, last_step = starts[second], starts[second - 1]
-        indexes: Sequence[int] | itertools.chain[int]
+        indexes: Iterable[int]
         if before[end] <= small:
             indexes = range(end)
         else:

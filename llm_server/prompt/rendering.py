@@ -41,8 +41,7 @@ class Renderer:
 
     def __call__(self, messages: Sequence[Message]) -> Call:
         target, request = self._target, self._request
-        escape = target.escaper.message
-        messages = [escape(message) for message in messages]
+        messages = target.escaper.messages(messages)
         if not target.native_tools and (
             self.described or any(m.tool_calls or m.role == "tool" for m in messages)
         ):
@@ -86,7 +85,7 @@ def _is_system(message: Message) -> bool:
 
 def _runs_merged(messages: Sequence[Message], role: Role) -> list[Message]:
     """Many templates reject two messages of one role in a row."""
-    if len(messages) < 2:
+    if [message.role for message in messages].count(role) < 2:
         return list(messages)
     result: list[Message] = []
     for each, group in itertools.groupby(messages, operator.attrgetter("role")):

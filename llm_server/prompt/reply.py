@@ -1,5 +1,7 @@
 """Reads one choice of an engine's reply: where it starts, where it ends, and which of it is tool calls."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Generator, Iterator
 
 from llm_server.errors import GatewayError
@@ -9,7 +11,7 @@ from llm_server.prompt.instruct import MARKERS
 from llm_server.prompt.stopping import until_stop, without_opening_marker, without_trailing_space
 from llm_server.prompt.tools import checked, read_calls
 
-_PATIENCE = 8  # chunks read past a cut in the hope of the engine's own usage
+_PATIENCE = 12  # events read past a cut in the hope of the engine's own usage
 
 
 def read_reply(
@@ -36,19 +38,8 @@ def _filtered(
 def _cut(
     source: Iterator[Event], call: Call, work: Work, count: Callable[[Call], int] | None
 ) -> Iterator[Event]:
-    chunks = 0
-    usage: Usage | None = None
-
-    def watched() -> Iterator[Event]:
-        nonlocal chunks, usage
-        for event in source:
-            if isinstance(event, Done):
-                usage = event.usage
-            elif not isinstance(event, Finish):
-                chunks += 1
-            yield event
-
-    from_engine = events = watched()
+    tally = _Tally()
+    events: Iterator[Event] = map(tally.note, source)
     free_text = work.instruct and not call.constraint
     if free_text:
         events = without_opening_marker(events)
@@ -58,26 +49,39 @@ def _cut(
         events = until_stop(events, stops)
     if free_text:
         events = without_trailing_space(events)
-    called = finished = False
+    called = cut = False
     for event in events:
         if isinstance(event, Finish):
-            finished = True
+            cut = not tally.finished
             reason = "tool_calls" if called and event.reason == "stop" else event.reason
             event = Finish(reason, event.stop if event.stop in work.stop else "", event.choice)
         elif isinstance(event, ToolCallPart):
             called = True
-        elif isinstance(event, Done):
-            finished = False
         yield event
-    if not finished:
-        return
-    try:
-        for _ in zip(range(_PATIENCE + 2), from_engine, strict=False):
-            pass
-    except GatewayError:  # the reply is whole, whatever befalls the rest
-        pass
-    _close(source)
-    yield Done(usage or Usage(_prompt_tokens(call, count), chunks))
+    if cut:
+        with contextlib.suppress(GatewayError):  # the reply is whole, whatever befalls the rest
+            for event in itertools.islice(source, _PATIENCE):
+                tally.note(event)
+        _close(source)
+        yield Done(tally.usage or Usage(_prompt_tokens(call, count), tally.chunks))
+
+
+class _Tally:
+    """What the engine has sent so far."""
+
+    def __init__(self) -> None:
+        self.chunks = 0
+        self.finished = False
+        self.usage: Usage | None = None
+
+    def note(self, event: Event) -> Event:
+        if isinstance(event, Done):
+            self.usage = event.usage
+        elif isinstance(event, Finish):
+            self.finished = True
+        else:
+            self.chunks += 1
+        return event
 
 
 def _prompt_tokens(call: Call, count: Callable[[Call], int] | None) -> int:

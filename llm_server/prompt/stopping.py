@@ -52,6 +52,7 @@ class _Held:
 
 def until_stop(events: Iterator[Event], stops: Sequence[str]) -> Iterator[Event]:
     """Pass on the reply up to the first stop string, and then a Finish that names it, and no more."""
+    stops = [stop for stop in stops if stop]
     firsts = {stop[0] for stop in stops}
     held = _Held()
     for event in events:

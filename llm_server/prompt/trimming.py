@@ -14,7 +14,7 @@ from llm_server.prompt.meter import HOPELESS, Meter, Size
 from llm_server.prompt.outline import Outline
 
 _STEP = 0.3  # of the context
-_STEP_RANGE = (0.2, 0.6)  # of the room for history; wide, so that the step seldom changes between turns
+_STEP_RANGE = (0.22, 0.55)  # of the room for history; wide, so that the step seldom changes between turns
 _CAUTION = (1, 1, 0.8, 0.5)  # the share of the budget that each count aims at, while none has fitted
 
 

@@ -42,6 +42,7 @@ class ServerConfig(Section, frozen=True):
     stream_comment_seconds: Seconds = 5
     stream_grace_seconds: Seconds = 2
     drain_seconds: Seconds = 60
+    tiktoken: bool = True
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     @property
@@ -134,6 +135,10 @@ class ModelConfig(Section, frozen=True):
     def __post_init__(self) -> None:
         if self.source and self.backends:
             raise ValueError("give either source or backends, not both")
+
+    def shown_as(self, name: str) -> str:
+        """What lists call the model: without expose_name, its first alias."""
+        return name if self.expose_name else next((alias for alias in self.aliases if alias != "*"), name)
 
 
 class TierConfig(Section, frozen=True):

@@ -1,0 +1,1 @@
+"""The status page, the admin pages and the metrics."""

@@ -1,0 +1,60 @@
+"""JSON in and out, within the stated limits."""
+
+import re
+import time
+from itertools import accumulate
+from typing import TypeVar
+
+import msgspec
+from flask import Response
+
+from llm_server.errors import GatewayError, invalid
+
+T = TypeVar("T")
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_STRETCH = 100_000
+
+
+def decode(data: bytes, shape: type[T], max_depth: int) -> T:
+    """Read JSON as `shape`. A 400 names the field that is wrong."""
+    data = data.removeprefix(b"\xef\xbb\xbf")
+    if _deeper_than(data, max_depth):
+        raise invalid(f"The JSON is nested deeper than the limit (max_json_depth) of {max_depth}.")
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except msgspec.ValidationError as error:
+        raise misfit(error) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise invalid(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+
+
+def misfit(error: msgspec.ValidationError, under: str = "") -> GatewayError:
+    """The 400 for a value that does not fit its type. `under` is the field that held the value."""
+    problem, _, where = str(error).partition(" - at `$")
+    param = (under + where.partition("`")[0]).strip(".")
+    if missing := re.fullmatch(r"Object missing required field `(.*)`", problem):
+        param = f"{param}.{missing[1]}".strip(".")
+        return invalid(f"'{param}' is required.", param, "missing_required_parameter")
+    return invalid(f"'{param or 'body'}' is not valid: {problem[:300]}.", param or None)
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, content_type="application/json")
+
+
+def _deeper_than(data: bytes, limit: int) -> bool:
+    if len(data) <= limit or data.count(b"[") + data.count(b"{") <= limit:
+        return False
+    # With escapes gone, every second run between quotes is outside a string.
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    depth = inside = 0
+    for start in range(0, len(marks), _STRETCH):
+        runs = marks[start : start + _STRETCH].split(b'"')
+        steps = memoryview(b"".join(runs[inside::2]).translate(_STEPS)).cast("b")
+        if max(accumulate(steps, initial=depth)) > limit:
+            return True
+        depth, inside = depth + sum(steps), (inside + len(runs) - 1) % 2
+        time.sleep(0)  # other users' streams run here
+    return False

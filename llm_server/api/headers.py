@@ -1,0 +1,56 @@
+"""The headers that tell a client of its limits and its wait."""
+
+import math
+
+from llm_server.reply import Reply
+from llm_server.store.callers import Caller
+
+Headers = list[tuple[str, str]]
+
+EXPOSED = ", ".join(
+    ["x-request-id", "x-cache", "x-trimmed-messages", "x-queue-position", "x-queue-estimated-wait"]
+    + [
+        f"x-ratelimit-{what}-{of}"
+        for of in ("requests", "tokens")
+        for what in ("limit", "remaining", "reset")
+    ]
+    + ["retry-after", "retry-after-ms", "x-should-retry"]
+)
+
+
+def standing(caller: Caller, reply: Reply | None, newcomer_wait_ms: int) -> Headers:
+    """A limit that the tier does not have gets no limit or remaining header."""
+    tier = caller.tier
+    ahead, wait_ms, token_debt = 0, newcomer_wait_ms, caller.token_debt
+    headers = []
+    if reply:
+        admitted = reply.admitted
+        ahead, wait_ms = admitted.ahead, admitted.wait_ms
+        token_debt = token_debt if admitted.token_debt is None else admitted.token_debt
+        headers += [("x-cache", admitted.cache), ("x-trimmed-messages", str(reply.trimmed))]
+    headers += [
+        ("x-queue-position", str(ahead)),
+        ("x-queue-estimated-wait", f"{wait_ms / 1000:.3f}".rstrip("0").rstrip(".")),
+        ("x-ratelimit-reset-requests", duration(max(wait_ms / 1000, caller.next_request_seconds))),
+        ("x-ratelimit-reset-tokens", duration(token_debt * 60 / (tier.tokens_per_minute or 1))),
+    ]
+    for kind, limit, debt in (
+        ("requests", tier.requests_per_minute, caller.request_debt),
+        ("tokens", tier.tokens_per_minute, token_debt),
+    ):
+        if limit:
+            headers += [
+                (f"x-ratelimit-limit-{kind}", str(limit)),
+                (f"x-ratelimit-remaining-{kind}", str(max(0, math.floor(limit - debt)))),
+            ]
+    return headers
+
+
+def duration(seconds: float) -> str:
+    """As OpenAI writes them: 12ms, 1.5s, 6m0s."""
+    ms = math.ceil(round(seconds * 1000, 3))
+    if ms < 1000:
+        return f"{ms}ms" if ms else "0s"
+    minutes, ms = divmod(ms, 60_000)
+    hours, minutes = divmod(minutes, 60)
+    return f"{f'{hours}h' if hours else ''}{f'{minutes}m' if hours or minutes else ''}{ms / 1000:g}s"

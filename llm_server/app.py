@@ -1,0 +1,39 @@
+"""The web application."""
+
+import importlib.util
+import os
+
+from flask import Flask
+
+from llm_server.api import probes
+from llm_server.api.envelope import Envelope
+from llm_server.api.failures import handle_errors
+from llm_server.config import Config, load_config
+from llm_server.pipeline import Pipeline
+
+_BLUEPRINTS = (
+    "api.openai",
+    "api.lightllm",
+    "api.anthropic",
+    "api.responses",
+    "api.batch",
+    "api.documents",
+    "admin.routes",
+)
+
+
+def create_app(config: Config | str | os.PathLike[str] | None = None) -> Flask:
+    """Make the app from a config file, by default the one that LLM_SERVER_CONFIG names.
+
+    Call it in the process that will serve, after gevent's monkey-patching, as gunicorn's gevent worker does.
+    """
+    pipeline = Pipeline(config if isinstance(config, Config) else load_config(config))
+    app = Flask("llm_server", static_folder=None)
+    app.extensions["llm_server"] = pipeline
+    app.wsgi_app = Envelope(app.wsgi_app, pipeline)  # type: ignore[method-assign]
+    handle_errors(app)
+    app.register_blueprint(probes.blueprint)
+    for name in _BLUEPRINTS:
+        if importlib.util.find_spec(f"llm_server.{name}"):
+            app.register_blueprint(importlib.import_module(f"llm_server.{name}").blueprint)
+    return app

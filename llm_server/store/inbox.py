@@ -1,0 +1,107 @@
+"""One Redis reader for each web process, which feeds all of its clients."""
+
+import logging
+import secrets
+from typing import Any, NoReturn
+
+import gevent
+import msgspec
+from gevent.event import Event
+from gevent.queue import SimpleQueue
+
+from llm_server.errors import GatewayError
+from llm_server.store.connection import Store, StoreError, unavailable
+from llm_server.store.queue import Failure
+
+log = logging.getLogger(__name__)
+
+# The first byte of a message, as lua/_mail.lua writes it. JSON follows.
+EVENTS, LAST_EVENTS, FAILURE = b"ezx"
+
+
+class Ticket:
+    """One request's place in the queue, and the messages that have come for it."""
+
+    __slots__ = ("ahead", "job", "messages", "request", "wait_ms", "waiting", "web")
+
+    def __init__(self, request: str, web: str) -> None:
+        self.request = request
+        self.web = web
+        self.job = ""
+        self.waiting = False
+        self.ahead = 0
+        self.wait_ms = 0
+        self.messages: SimpleQueue[bytes] = SimpleQueue()
+
+    def fail(self, error: GatewayError) -> None:
+        self.messages.put(b"x" + msgspec.json.encode(Failure.of(error)))
+
+
+class Inbox:
+    """A subscription loses what is sent while it is broken. So when it breaks, every open request fails
+    clearly, and the process takes a new name and has Redis clear up after the old one.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store.apart()
+        self.web = ""  # empty while there is no subscription
+        self.retired: list[str] = []
+        self.tickets: dict[bytes, Ticket] = {}
+        self.subscribed = Event()
+        self._reader = gevent.spawn(self._run)
+
+    def open(self, request: str) -> Ticket:
+        if not self.web:
+            raise unavailable()
+        ticket = self.tickets[request.encode()] = Ticket(request, self.web)
+        return ticket
+
+    def discard(self, ticket: Ticket) -> None:
+        self.tickets.pop(ticket.request.encode(), None)
+
+    def reset(self) -> None:
+        """Give up a subscription that has gone silent."""
+        if self.web:
+            self._reader.kill()
+            self._reader = gevent.spawn(self._run)
+
+    def close(self) -> None:
+        self._reader.kill()
+
+    def _run(self) -> None:
+        while True:
+            connection = self._store.redis.connection_pool.connection_class(
+                **self._store.redis.connection_pool.connection_kwargs
+            )
+            try:
+                self._listen(connection)
+            except (StoreError, OSError) as error:
+                if self.web:
+                    log.warning("lost the subscription to Redis: %s", error)
+            finally:
+                self._retire()
+                connection.disconnect()
+            gevent.sleep(0.25)
+
+    def _listen(self, connection: Any) -> NoReturn:
+        web = secrets.token_hex(8)
+        connection.send_command("SUBSCRIBE", self._store.names.inbox + web)
+        connection.read_response()
+        connection._sock.settimeout(None)
+        self.web = web
+        self.subscribed.set()
+        tickets = self.tickets
+        while True:
+            for line in connection.read_response()[2].split(b"\n"):
+                request, _, message = line.partition(b" ")
+                if ticket := tickets.get(request):
+                    ticket.waiting = False
+                    ticket.messages.put(message)
+
+    def _retire(self) -> None:
+        self.subscribed.clear()
+        if self.web:
+            self.retired.append(self.web)
+        self.web = ""
+        for ticket in self.tickets.values():
+            ticket.fail(unavailable())

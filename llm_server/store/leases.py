@@ -1,0 +1,93 @@
+"""A worker's side of the queue: taking a job and its slot, passing on events, giving the slot back."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from llm_server.generation import Prefix
+from llm_server.store.connection import Argument, Store
+from llm_server.store.queue import Failure
+
+LEASE_SECONDS = 8  # as LEASE in lua/_base.lua
+
+
+class Hold(Struct, frozen=True):
+    """What a slot's last job left in the engine's cache."""
+
+    scope: str = ""  # empty: unknown, so nobody may reuse it
+    tokens: int = 0
+    digests: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, scope: str, prefixes: tuple[Prefix, ...]) -> "Hold":
+        return cls(scope, prefixes[-1].tokens if prefixes else 0, tuple([each.digest for each in prefixes]))
+
+    @classmethod
+    def parse(cls, text: str) -> "Hold":
+        if not text:
+            return cls()
+        scope, tokens, *digests = text.split()
+        return cls(scope, int(tokens), tuple(digests))
+
+    def __str__(self) -> str:
+        return " ".join((self.scope, str(self.tokens), *self.digests)) if self.scope else ""
+
+
+class Lease(Struct, frozen=True):
+    job: str
+    holder: str  # names this attempt, so that a worker that lost the lease can change nothing
+    slot: int
+    hold: Hold
+
+
+class Outcome(Struct, omit_defaults=True):
+    prompt: int
+    completion: int
+    cached: int
+    hold: str
+    first: int | None = None  # milliseconds to the first token
+    reuse: str = ""
+    failure: Failure | None = None
+    # With a fault the job may move: the backend is down, or it is up and failed this job.
+    fault: Literal["down", "backend"] | None = None
+    detail: str | None = None  # for the operator
+
+
+class WorkerRecord(Struct, frozen=True):
+    name: str
+    host: str
+    pid: int
+    started: int  # Unix time
+    running: int
+    draining: bool
+
+
+def take(store: Store, backend: str, holder: str, seconds: int) -> tuple[Lease, bytes] | None:
+    """Wait for a job on a backend's RQ queue, and claim it. Returns its lease and RQ's data."""
+    popped = store.redis.blpop([store.names.queue + backend], seconds)
+    row = store.run("claim", popped[1], backend, holder) if popped else None
+    return (Lease(popped[1].decode(), holder, row[1], Hold.parse(row[2].decode())), row[0]) if row else None
+
+
+def emit(store: Store, batches: Iterable[tuple[Lease, bytes]]) -> list[str]:
+    """Pass on events. Returns the holders that should stop."""
+    args: list[Argument] = []
+    for lease, events in batches:
+        args += (lease.job, lease.holder, events)
+    return [holder.decode() for holder in store.run("emit", *args)]
+
+
+def finish(store: Store, lease: Lease, outcome: Outcome, rest: bytes, whole: bytes) -> None:
+    store.run("finish", lease.job, lease.holder, msgspec.json.encode(outcome), rest, whole)
+
+
+def renew(store: Store, worker: WorkerRecord, leases: Iterable[Lease]) -> list[str]:
+    """Returns the holders that should stop."""
+    args = [arg for lease in leases for arg in (lease.job, lease.holder)]
+    return [holder.decode() for holder in store.run("renew", worker.name, msgspec.json.encode(worker), *args)]
+
+
+def resign(store: Store, worker: str) -> None:
+    store.run("renew", worker, "")

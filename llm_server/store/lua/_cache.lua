@@ -1,0 +1,30 @@
+-- The response cache: bounded in entries, bytes and age, evicting the least recently used.
+--include base
+local function forget(entry)
+  local size = call('HGET', K.cache_sizes, entry)
+  if not size then return end
+  call('DEL', K.cached .. entry)
+  call('ZREM', K.cache_used, entry)
+  call('ZREM', K.cache_expiry, entry)
+  call('HDEL', K.cache_sizes, entry)
+  if call('HINCRBY', K.cache_sizes, 'total', -size) == 0 then call('DEL', K.cache_sizes) end
+end
+
+local function touch(entry) call('ZADD', K.cache_used, now + clock[2] % 1000 / 1000, entry) end
+
+local function remember(job, events, outcome)
+  local entry, bounds = job.entry, job.store
+  if #events > bounds.max_bytes then return end
+  forget(entry)
+  call('HSET', K.cached .. entry, 'events', events, 'account', job.account,
+    'prompt', outcome.prompt, 'completion', outcome.completion, 'cached', outcome.cached, 'ms', now - job.started)
+  call('PEXPIRE', K.cached .. entry, bounds.ttl)
+  call('ZADD', K.cache_expiry, now + bounds.ttl, entry)
+  call('HSET', K.cache_sizes, entry, #events)
+  call('HINCRBY', K.cache_sizes, 'total', #events)
+  touch(entry)
+  while call('ZCARD', K.cache_used) > bounds.max_entries
+    or tonumber(call('HGET', K.cache_sizes, 'total')) > bounds.max_bytes do
+    forget(call('ZRANGE', K.cache_used, 0, 0)[1])
+  end
+end

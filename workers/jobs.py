@@ -1,0 +1,81 @@
+"""The function that RQ runs for every generation."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import cast
+
+from msgspec import structs
+from rq import get_current_job
+from rq.job import Job
+
+from llm_server.errors import EngineError, GatewayError
+from llm_server.generation import Call, Done, Embedding, Event, Finish, Usage
+from llm_server.prompt.reply import read_reply
+from llm_server.store.leases import Hold
+from llm_server.store.orders import VERSION, Order
+from workers.run import Run
+
+
+class SlotJob(Job):
+    """An RQ job that holds a slot."""
+
+    run: Run
+
+
+def generate(order: Order) -> None:
+    run = cast(SlotJob, get_current_job()).run
+    if order.version != VERSION:
+        message = "The web server and the worker are of different versions. Try again."
+        raise GatewayError(503, "version_mismatch", message, retry_after=5)
+    if refusal := run.backend.refusal(order.work, run.info):
+        # It joined the model, or changed, after the job was admitted.
+        raise EngineError(refusal.status, refusal.code, refusal.message)
+    for number, call in enumerate(order.work.calls):
+        if order.work.task == "embed":
+            _embed(run, call, number)
+        else:
+            for repeat in range(order.work.n):
+                _write_choice(run, call, number, repeat)
+    run.complete()
+
+
+def _embed(run: Run, call: Call, number: int) -> None:
+    vector, usage = run.backend.embed(call.prompt, run.info, run.place())
+    run.write(Embedding(vector, number))
+    _count(run, usage, prompt=True)
+
+
+def _write_choice(run: Run, call: Call, number: int, repeat: int) -> None:
+    """A request's choices take turns in its one slot, which reads their prompt once."""
+    order, choice = run.order, number * run.order.work.n + repeat
+    if repeat and call.sampling.seed is not None:
+        call = structs.replace(
+            call, sampling=structs.replace(call.sampling, seed=call.sampling.seed + repeat)
+        )
+    count = partial(run.backend.count, info=run.info) if run.info.counts else None
+    held = Hold.of(order.scope, order.prefixes if number == 0 else ())
+    with closing(run.backend.generate(call, run.info, run.place())) as events:
+        for event in read_reply(_watched(run, events, held), call, order.work, count=count):
+            if type(event) is Done:
+                _count(run, event.usage, prompt=repeat == 0)
+            else:
+                run.write(structs.replace(event, choice=choice) if choice else event)
+
+
+def _watched(run: Run, events: Iterator[Event], held: Hold) -> Iterator[Event]:
+    pieces = 0
+    for event in events:
+        pieces += type(event) is not Finish and type(event) is not Done
+        run.hold, run.pieces = held, pieces
+        yield event
+
+
+def _count(run: Run, usage: Usage, *, prompt: bool) -> None:
+    total = run.usage
+    run.pieces = None
+    run.usage = Usage(
+        total.prompt_tokens + prompt * usage.prompt_tokens,
+        total.completion_tokens + usage.completion_tokens,
+        total.cached_tokens + prompt * usage.cached_tokens,
+    )

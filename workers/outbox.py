@@ -1,0 +1,95 @@
+"""All that a worker's jobs send to Redis goes through here, in order: one write a tick for all streams."""
+
+import logging
+import time
+
+import gevent
+import msgspec
+from gevent.event import Event
+
+from llm_server.errors import GatewayError
+from llm_server.generation import compact
+from llm_server.store import leases
+from llm_server.store.connection import Store, StoreError, unavailable
+from workers.run import Run
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.004  # the longest that a token waits for others to share its write
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Outbox:
+    def __init__(self, store: Store) -> None:
+        self._store = store.apart()
+        self.runs: dict[str, Run] = {}  # by holder, until Redis knows that they have ended
+        self._unsent: dict[Run, None] = {}
+        self._ended: list[tuple[Run, GatewayError | None]] = []
+        self._begun: set[Run] = set()
+        self._pending = Event()
+        self._urgent = Event()  # a first token, or an end, which frees a slot
+        self._writer = gevent.spawn(self._write_forever)
+
+    def notify(self, run: Run) -> None:
+        """The run has events to send."""
+        if run not in self._unsent:
+            self._unsent[run] = None
+            self._pending.set()
+            if run not in self._begun:
+                self._begun.add(run)
+                self._urgent.set()
+
+    def end(self, run: Run, error: GatewayError | None) -> None:
+        self._unsent.pop(run, None)
+        self._begun.discard(run)
+        self._ended.append((run, error))
+        self._pending.set()
+        self._urgent.set()
+
+    def stop(self, holders: list[str]) -> None:
+        for holder in holders:
+            if run := self.runs.get(holder):
+                run.stop()
+
+    def close(self) -> None:
+        self._writer.kill()
+        self._store.close()
+
+    def _write_forever(self) -> None:
+        written = 0.0
+        while True:
+            self._pending.wait()
+            if (rest := written + TICK_SECONDS - time.monotonic()) > 0:
+                self._urgent.wait(rest)
+            self._pending.clear()
+            self._urgent.clear()
+            written = time.monotonic()
+            while self._ended:
+                self._finish(*self._ended.pop(0))
+            # The last events of a run go with its end, so that nobody sees a whole reply before it counts.
+            if runs := [run for run in self._unsent if not run.done]:
+                self._emit(runs)
+
+    def _emit(self, runs: list[Run]) -> None:
+        self._unsent.clear()
+        batches = [(run.lease, _encode(run.unsent)) for run in runs]
+        for run in runs:
+            run.unsent = []
+        try:
+            self.stop(leases.emit(self._store, batches))
+        except StoreError as error:
+            # Their streams may now have a gap, so they must not end as if they were whole.
+            log.warning("could not pass on events: %s", error)
+            for run in runs:
+                run.broken = True
+                run.stop()
+
+    def _finish(self, run: Run, error: GatewayError | None) -> None:
+        error = error or (unavailable() if run.broken else None)
+        rest, whole = (b"", b"") if error else (_encode(run.unsent), _encode(compact(run.events)))
+        try:
+            leases.finish(self._store, run.lease, run.outcome(error), rest, whole)
+        except StoreError as failure:
+            log.warning("could not end a job, so its lease will run out: %s", failure)
+        del self.runs[run.lease.holder]

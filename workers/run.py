@@ -1,0 +1,72 @@
+"""One job while it runs: where it runs, what it has written, and how it ended."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from llm_server.errors import EngineError, GatewayError
+from llm_server.generation import Done, Event, Placement, Usage
+from llm_server.store.leases import Hold, Lease, Outcome
+from llm_server.store.orders import Order
+from llm_server.store.queue import Failure
+from workers.health import Engine
+
+
+class Run:
+    def __init__(self, order: Order, lease: Lease, engine: Engine, notify: Callable[["Run"], None]) -> None:
+        self.order = order
+        self.lease = lease
+        self.engine = engine
+        self.backend, self.info = engine.current
+        self.hold = lease.hold  # what the slot holds now
+        self.reuse = ""  # where the slot's prefix came from, if it was restored
+        self.usage = Usage()  # of the engine calls that have ended
+        self.pieces: int | None = None  # written by the engine call under way, if there is one
+        self.unsent: list[Event] = []
+        self.events: list[Event] = []  # all of them, if the order wants them whole
+        self.first_token_ms: int | None = None
+        self.done = False
+        self.broken = False  # some of its events may have been lost
+        self.greenlet: Any = None
+        self._notify = notify
+        self._started = time.monotonic()
+
+    def place(self) -> Placement:
+        """Where the next engine call runs. Until it answers, nobody knows what the slot holds."""
+        scope = self.order.scope
+        placement = Placement(self.lease.slot, self.hold.scope == scope, scope)
+        self.hold, self.pieces = Hold(), 0
+        return placement
+
+    def write(self, event: Event) -> None:
+        if self.first_token_ms is None:
+            self.first_token_ms = round((time.monotonic() - self._started) * 1000)
+        if self.order.whole:
+            self.events.append(event)
+        if self.order.live:
+            self.unsent.append(event)
+            self._notify(self)
+
+    def complete(self) -> None:
+        self.done = True
+        self.write(Done(self.usage))
+
+    def stop(self) -> None:
+        """Close the connection to the engine, which stops it."""
+        if self.greenlet is not None:
+            self.greenlet.kill(block=False)
+
+    def outcome(self, error: GatewayError | None) -> Outcome:
+        usage = self.usage
+        outcome = Outcome(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens, str(self.hold))
+        outcome.first, outcome.reuse = self.first_token_ms, self.reuse
+        if error:
+            outcome.failure = Failure.of(error)
+        if isinstance(error, EngineError):
+            outcome.prompt = outcome.completion = outcome.cached = 0  # not the account's fault
+            outcome.fault, outcome.detail = "down" if error.down else "backend", error.detail
+        elif error and self.pieces is not None and (self.pieces or error.status != 400):
+            # The engine gives no count for a call that was stopped, yet its work is the account's.
+            outcome.prompt = max(outcome.prompt, self.order.prompt_tokens)
+            outcome.completion += self.pieces
+        return outcome

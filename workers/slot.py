@@ -1,0 +1,105 @@
+"""An RQ worker for one slot of one backend, run as a greenlet.
+
+RQ's own bookkeeping is about 45 Redis commands a job, notices a dead worker after minutes, and cannot stop a
+job. The leases in store/ do all three in the steps that schedule the job anyway, so its hooks are emptied.
+"""
+
+import logging
+import secrets
+import traceback
+from typing import Any
+
+import gevent
+from rq import Queue, SimpleWorker
+from rq.job import Job
+
+from llm_server.errors import EngineError, GatewayError
+from llm_server.store import leases
+from llm_server.store.connection import Store, StoreError
+from llm_server.store.orders import OrderSerializer
+from workers.health import Engine
+from workers.jobs import SlotJob
+from workers.outbox import Outbox
+from workers.run import Run
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1  # how soon an idle slot notices that it should stop
+
+
+class SlotWorker(SimpleWorker):
+    def __init__(self, store: Store, engine: Engine, outbox: Outbox) -> None:
+        self._store = store.apart(timeout=POLL_SECONDS + 3)
+        self._engine = engine
+        self._outbox = outbox
+        super().__init__(
+            [engine.id], connection=self._store.redis, serializer=OrderSerializer, prepare_for_work=False
+        )
+        self.log = logging.getLogger("rq.worker")
+
+    def retire(self) -> None:
+        """Finish the job in hand and take no more."""
+        self._stop_requested = True
+
+    def dequeue_job_and_maintain_ttl(
+        self, timeout: int | None, max_idle_time: int | None = None
+    ) -> tuple[Job, Queue] | None:
+        while not self._stop_requested:
+            try:
+                taken = leases.take(self._store, self._engine.id, secrets.token_hex(8), POLL_SECONDS)
+            except StoreError:
+                gevent.sleep(0.25)
+                continue
+            if taken:
+                lease, data = taken
+                job = SlotJob(lease.job, self.connection, OrderSerializer)
+                job.data = data
+                job.run = Run(job.args[0], lease, self._engine, self._outbox.notify)
+                return job, self.queues[0]
+        return None
+
+    def execute_job(self, job: Job, queue: Queue) -> None:
+        assert isinstance(job, SlotJob)
+        run, seconds = job.run, self._engine.config.limits.max_generation_seconds
+        self._outbox.runs[run.lease.holder] = run
+        # In a greenlet of its own, so that stopping it can never hit the next job.
+        run.greenlet = gevent.spawn(self._perform, job)
+        run.greenlet.join(seconds)
+        if not run.greenlet.dead:
+            run.greenlet.kill()
+            message = f"The reply was not whole after {seconds:g} s (max_generation_seconds)."
+            error: GatewayError | None = GatewayError(504, "generation_timeout", message)
+        elif isinstance(run.greenlet.value, gevent.GreenletExit):
+            error = GatewayError(
+                503, "worker_lost", "The worker stopped before the reply was whole. Try again."
+            )
+        else:
+            error = run.greenlet.value
+        run.greenlet = None
+        self._outbox.end(run, error)
+
+    def _perform(self, job: SlotJob) -> GatewayError | None:
+        try:
+            job.perform()
+        except GatewayError as error:
+            if isinstance(error, EngineError):
+                log.warning("job %s failed: %s", job.id, error.detail)
+                self._engine.look_again()
+            return error
+        except Exception as error:
+            # An exception's text may quote a prompt, so only its kind and place are logged.
+            trace = "".join(traceback.format_tb(error.__traceback__))
+            log.error("job %s: unexpected %s\n%s", job.id, type(error).__name__, trace)
+            return GatewayError(500, "internal_error", "The worker failed. Its log has more.")
+        return None
+
+    def teardown(self) -> None:
+        self._store.close()
+
+    def _set_connection(self, connection: Any) -> Any:
+        return connection  # RQ would raise its time limit to minutes
+
+    def _nothing(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    bootstrap = heartbeat = check_for_suspension = run_maintenance_tasks = _install_signal_handlers = _nothing

@@ -1,15 +1,18 @@
 """One adapter for each kind of engine, behind one contract."""
 
 from llm_server.backends.contract import Backend, SavedState
+from llm_server.backends.lightllm import LightLlm
 from llm_server.backends.llama_cpp import LlamaCpp
+from llm_server.backends.ollama import Ollama
 from llm_server.backends.openai import OpenAI
+from llm_server.backends.vllm import Vllm
 from llm_server.config import BackendConfig
 from llm_server.generation import EngineInfo
 
 __all__ = ["Backend", "SavedState", "connect", "discover"]
 
 # In the order of asking: nearly every engine also passes for an OpenAI server.
-_ADAPTERS: tuple[type[Backend], ...] = (LlamaCpp, OpenAI)
+_ADAPTERS: tuple[type[Backend], ...] = (LlamaCpp, Vllm, Ollama, LightLlm, OpenAI)
 
 
 def connect(config: BackendConfig, kind: str) -> Backend:

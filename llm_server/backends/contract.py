@@ -16,11 +16,22 @@ from llm_server.backends.connection import Link
 from llm_server.backends.framing import payloads
 from llm_server.config import BackendConfig
 from llm_server.errors import EngineError, GatewayError, unsupported
-from llm_server.generation import Call, Done, EngineInfo, Event, Placement, Prompt, Usage, Work
+from llm_server.generation import Call, Done, EngineInfo, Event, Finish, Placement, Prompt, Usage, Work
+from llm_server.prompt.stopping import until_stop
 
 T = TypeVar("T")
 Events = Generator[Event, None, None]
 Reader = Callable[[Iterator[bytes]], Iterator[Event]]
+
+ASSUMED_CONTEXT = 4096
+BEGIN_OF_TEXT = (
+    "<s>",
+    "<bos>",
+    "<|begin_of_text|>",
+    "<|startoftext|>",
+    "<｜begin▁of▁sentence｜>",
+    "<BOS_TOKEN>",
+)
 
 _LOOK_SECONDS = 10
 _DRAIN_SECONDS = 0.05
@@ -194,6 +205,14 @@ class StreamedError(Exception):
     def __init__(self, body: bytes) -> None:
         super().__init__()
         self.body = body
+
+
+def stopped(events: Iterator[Event], stops: tuple[str, ...], usage: Callable[[], Usage]) -> Iterator[Event]:
+    """Apply stop strings here, for an engine that cannot name them but reports its usage as it goes."""
+    for event in until_stop(events, stops):
+        yield event
+        if type(event) is Finish and event.stop:
+            yield Done(usage())
 
 
 def digest(*facts: object) -> str:

@@ -8,7 +8,7 @@ from llm_server.errors import CONTEXT_EXCEEDED, EngineError, GatewayError, inval
 
 _OVERFLOW = re.compile(
     r"exceed_context_size|context_length_exceeded|maximum context length|maximum model length"
-    r"|exceeds the (available )?context|too large to process|is too long|max_req_total_len",
+    r"|exceeds (the )?(available |maximum )?context|too large to process|is too long|max_req_total_len",
     re.IGNORECASE,
 )
 _LOADING = re.compile(r"\b(loading|starting|not ready)\b", re.IGNORECASE)
@@ -46,6 +46,10 @@ def misconfigured(detail: str) -> EngineError:
     return EngineError(502, "engine_misconfigured", message, detail=detail)
 
 
+def empty_prompt() -> GatewayError:
+    return invalid("The prompt is empty, and the model cannot start from nothing.", "prompt")
+
+
 def from_status(status: int, body: bytes, root: str) -> GatewayError:
     """The error that an engine's answer stands for. An error event inside a stream has status 0."""
     code, kind, words = _parts(body)
@@ -60,7 +64,7 @@ def from_status(status: int, body: bytes, root: str) -> GatewayError:
         return loading(f"{root} is loading its model")
     if _OVERFLOW.search(f"{kind} {words}"):
         return invalid(f"The input does not fit the model: {shown}", code=CONTEXT_EXCEEDED)
-    if status in (400, 413, 422) or _REQUEST_AT_FAULT.search(words):
+    if status in (400, 413, 417, 422) or _REQUEST_AT_FAULT.search(words):
         return invalid(f"The model's engine refused the request: {shown}", code="engine_refused")
     if status in (429, 503):
         return EngineError(503, "engine_busy", "The model's engine is overloaded.", detail=detail)

@@ -11,10 +11,18 @@ import msgspec
 from msgspec import Struct, field
 
 from llm_server import constraints
-from llm_server.backends import failures, llama_vocabulary, openai_wire
+from llm_server.backends import failures, llama_vocabulary, openai_reply, openai_request
 from llm_server.backends.abilities import Abilities, same_names
-from llm_server.backends.contract import Backend, Events, SavedState, StreamedError, digest
-from llm_server.backends.openai import ASSUMED_CONTEXT, Listed, Listing
+from llm_server.backends.contract import (
+    ASSUMED_CONTEXT,
+    Backend,
+    Events,
+    SavedState,
+    StreamedError,
+    digest,
+    stopped,
+)
+from llm_server.backends.openai import Listed, Listing
 from llm_server.config import BackendConfig
 from llm_server.errors import EngineError, GatewayError, unsupported
 from llm_server.generation import (
@@ -36,7 +44,6 @@ _RANDOM_SEED = 0xFFFFFFFF
 
 class _Defaults(Struct):
     n_ctx: int = 0
-    params: dict[str, Any] = field(default_factory=dict)
 
 
 class _Props(Struct):
@@ -64,12 +71,12 @@ class _Answer(Struct):
 class _Piece(Struct, gc=False):
     content: str = ""
     stop: bool = False
-    completion_probabilities: list[openai_wire.TokenOdds] | None = None
+    completion_probabilities: list[openai_reply.TokenOdds] | None = None
     stop_type: str = ""
     stopping_word: str = ""
     tokens_evaluated: int = 0
     tokens_predicted: int = 0
-    timings: openai_wire.Timings | None = None
+    timings: openai_reply.Timings | None = None
     error: Any = None
 
 
@@ -100,13 +107,15 @@ class LlamaCpp(Backend):
     def probe(self) -> EngineInfo:
         props, listed = self._describe()
         info = self._outline(props, listed)
-        if info.fingerprint not in self._control:
+        counts = self._glance(_Answer, "/tokenize", self._named | {"content": "a"}) is not None
+        if counts and info.fingerprint not in self._control:
             size = (listed.meta or {}).get("n_vocab", 0)
             found = llama_vocabulary.control_tokens(size, self._read_back, self._spell)
             self._control = {info.fingerprint: found}
         info = msgspec.structs.replace(
             info,
-            control_tokens=self._control[info.fingerprint],
+            counts=counts,
+            control_tokens=self._control.get(info.fingerprint, ()),
             template_tokens=self._template_tokens(info),
             # Both routes say whether they are switched on before they look at the request.
             embeds=self._objects("/v1/embeddings", b"input"),
@@ -144,24 +153,22 @@ class LlamaCpp(Backend):
             body["seed"] %= _RANDOM_SEED
         if body.get("dry_sequence_breakers") == ():
             del body["dry_sequence_breakers"]
-        if call.stop:
-            body["stop"] = call.stop
         if call.constraint:
             body["grammar"] = constraints.to_gbnf(call.constraint)
         if call.logprobs is not None:
             body["n_probs"] = call.logprobs or 1
         if not call.messages:
-            body |= self._named | {"prompt": self._raw(call.prompt, info)}
+            body |= self._named | {"prompt": self._raw(call.prompt, info), "stop": call.stop}
             return self._stream("/completion", body, partial(_read_pieces, call))
-        body |= self._chat(call) | openai_wire.STREAMED
+        body |= self._chat(call) | openai_request.STREAMED
         if call.stop:
-            body["verbose"] = True  # The only way in which this route names the stop string.
-        return self._stream("/v1/chat/completions", body, partial(openai_wire.read_chunks, call))
+            body["timings_per_token"] = True
+        return self._stream("/v1/chat/completions", body, partial(_read_chat, call))
 
     def embed(self, prompt: Prompt, info: EngineInfo, placement: Placement) -> tuple[bytes, Usage]:
-        body = self._named | {"input": prompt, "encoding_format": "base64", "id_slot": placement.slot}
+        body = self._named | {"input": prompt, "encoding_format": "base64"}  # It takes no id_slot here.
         return self._ask(
-            openai_wire.Embeddings, "/v1/embeddings", body, self.config.first_token_seconds
+            openai_reply.Embeddings, "/v1/embeddings", body, self.config.first_token_seconds
         ).read()
 
     def save_state(self, slot: int, filename: str) -> SavedState:
@@ -183,13 +190,13 @@ class LlamaCpp(Backend):
         return None
 
     def _chat(self, call: Call) -> dict[str, Any]:
-        body = self._named | openai_wire.conversation(call)
+        body: dict[str, Any] = self._named | openai_request.conversation(call)
         if call.toolset and (name := call.toolset.named):
             # The engine takes a named choice for "auto", so that tool is made the only one.
             body["tools"] = [tool for tool in body["tools"] if tool["function"]["name"] == name]
             body |= {"tool_choice": "required", "parallel_tool_calls": False}
-        if call.constraint or call.reasoning_effort == "none":
-            # A grammar holds from the first token, so it leaves no room to think.
+        if call.constraint or call.reasoning_effort == "none" or openai_request.is_prefill(call):
+            # A grammar holds from the first token and a prefill has begun the answer: no room to think.
             body["chat_template_kwargs"] = {"enable_thinking": False}
         elif effort := call.reasoning_effort:
             body["chat_template_kwargs"] = {"enable_thinking": True, "reasoning_effort": effort}
@@ -243,7 +250,8 @@ class LlamaCpp(Backend):
 
     def _describe(self) -> tuple[_Props, Listed]:
         props = self._look(_Props, self._props_path)
-        models = self._look(Listing, "/v1/models").data
+        listing = self._glance(Listing, "/v1/models")
+        models = listing.data if listing else [Listed(self.config.model)]
         if len(models) > 1:
             models = [entry for entry in models if entry.id == self.config.model]
         if not models or not props.total_slots:
@@ -263,7 +271,6 @@ class LlamaCpp(Backend):
             has_template=bool(props.chat_template),
             has_tools=bool(props.chat_template_caps.get("supports_tools")),
             has_images=props.modalities.get("vision", False),
-            counts=True,
             stops_at_context=True,
             state_format=digest(props.build_info, props.total_slots, defaults.n_ctx),
         )
@@ -285,6 +292,13 @@ class LlamaCpp(Backend):
         return self._stamps[start]
 
 
+def _read_chat(call: Call, stream: Iterator[bytes]) -> Iterator[Event]:
+    """This route does not say which stop string matched, and would look for them in reasoning too."""
+    tally = openai_reply.Tally(call)
+    events = openai_reply.read_chunks(tally, stream)
+    return stopped(events, call.stop, tally.usage) if call.stop else events
+
+
 def _read_pieces(call: Call, stream: Iterator[bytes]) -> Iterator[Event]:
     for payload in stream:
         piece = _decode(payload)
@@ -296,6 +310,8 @@ def _read_pieces(call: Call, stream: Iterator[bytes]) -> Iterator[Event]:
         elif piece.content:
             yield Text(piece.content)
         if piece.stop:
+            if not piece.tokens_evaluated:
+                raise failures.empty_prompt()
             yield Finish("stop" if piece.stop_type in ("eos", "word") else "length", piece.stopping_word)
             cached = piece.timings.cache_n if piece.timings else 0
             yield Done(Usage(piece.tokens_evaluated, piece.tokens_predicted, cached))

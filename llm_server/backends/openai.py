@@ -6,13 +6,11 @@ from typing import Any, ClassVar
 from msgspec import Struct
 
 from llm_server import constraints
-from llm_server.backends import failures, openai_wire
+from llm_server.backends import failures, openai_reply, openai_request
 from llm_server.backends.abilities import Abilities, same_names
-from llm_server.backends.contract import Backend, Events, digest
+from llm_server.backends.contract import ASSUMED_CONTEXT, Backend, Events, digest
 from llm_server.errors import EngineError, GatewayError, unsupported
 from llm_server.generation import Call, Constraint, EngineInfo, Placement, Prompt, Usage
-
-ASSUMED_CONTEXT = 4096
 
 
 class Listed(Struct):
@@ -77,12 +75,13 @@ class OpenAI(Backend):
 
     def generate(self, call: Call, info: EngineInfo, placement: Placement) -> Events:
         path = "/v1/chat/completions" if call.messages else "/v1/completions"
-        return self._stream(path, self._body(call, info, placement), partial(openai_wire.read_chunks, call))
+        read = partial(openai_reply.read_chunks, openai_reply.Tally(call))
+        return self._stream(path, self._body(call, info, placement), read)
 
     def embed(self, prompt: Prompt, info: EngineInfo, placement: Placement) -> tuple[bytes, Usage]:
         body = {"model": info.model, "input": prompt, "encoding_format": "float"} | self._placed(placement)
         return self._ask(
-            openai_wire.Embeddings, "/v1/embeddings", body, self.config.first_token_seconds
+            openai_reply.Embeddings, "/v1/embeddings", body, self.config.first_token_seconds
         ).read()
 
     def _refusal(self, call: Call) -> GatewayError | None:
@@ -93,7 +92,7 @@ class OpenAI(Backend):
         return None
 
     def _body(self, call: Call, info: EngineInfo, placement: Placement) -> dict[str, Any]:
-        body = self.abilities.sampling(call.sampling) | self._prompt(call, info) | openai_wire.STREAMED
+        body = self.abilities.sampling(call.sampling) | self._prompt(call, info) | openai_request.STREAMED
         body |= self._placed(placement)
         if call.max_tokens is not None:
             body["max_tokens"] = call.max_tokens
@@ -112,7 +111,7 @@ class OpenAI(Backend):
     def _prompt(self, call: Call, info: EngineInfo) -> dict[str, Any]:
         if not call.messages:
             return {"model": info.model, "prompt": call.prompt}
-        body = {"model": info.model} | openai_wire.conversation(call)
+        body = {"model": info.model} | openai_request.conversation(call)
         if call.reasoning_effort:
             body["reasoning_effort"] = call.reasoning_effort
         return body

@@ -1,6 +1,6 @@
 """A fake engine that speaks a real engine's wire format, for quick tests and faults.
 
-    with ScriptedEngine(kind="llama.cpp", slots=2, context=2048) as engine:   # or openai, vllm, lightllm
+    with ScriptedEngine(kind="llama.cpp", slots=2, context=2048) as engine:
         engine.reply = ["Hel", "lo"]          # pieces, one token each; a str is cut into tokens
         engine.reply = lambda request: ...    # a function of the Seen request, giving any of these
         engine.reply = Reply("Hi", reasoning="Hm", tool_calls=[("add", '{"a": 1}')])
@@ -11,6 +11,7 @@
         engine.faults = ["500", "cut"]        # one for each of the next generation requests
         engine.stop(); engine.start()         # down, then up on the same port with empty slots
 
+The other kinds are openai, vllm, lightllm and ollama.
 Every option in `Options` is a keyword of the constructor and an attribute that a test may change.
 It honours max_tokens, stop strings and logprobs, and ignores samplers and constraints.
 
@@ -27,6 +28,7 @@ in which {"hold": 0} holds and {"hold": null} releases.
 """
 
 import argparse
+import importlib
 import itertools
 import json
 import re
@@ -286,9 +288,7 @@ def _common(one, other):
 
 
 def _routes(kind):
-    from tests.support import scripted_llama, scripted_openai
-
-    return {"llama.cpp": scripted_llama.ROUTES, "openai": scripted_openai.ROUTES}[kind]
+    return importlib.import_module(f"tests.support.scripted_{kind.removesuffix('.cpp')}").ROUTES
 
 
 def main():

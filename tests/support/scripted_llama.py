@@ -50,7 +50,8 @@ def chat(engine, http):
     alternatives = http.body.get("n_probs") or http.body.get("top_logprobs")
 
     def extra():
-        return {"__verbose": {"stopping_word": seen.stop}} if http.body.get("verbose") else {}
+        read = len(seen.tokens) - seen.cached
+        return {"timings": {"cache_n": seen.cached, "prompt_n": read, "predicted_n": seen.written}}
 
     scripted_openai.stream(http, seen, tokens, alternatives, extra=extra)
 

@@ -16,9 +16,7 @@ def odds(piece, alternatives):
     return entry(piece, -0.25) | {"top_logprobs": top}
 
 
-def stream(
-    http, seen, tokens, alternatives, ending=dict, extra=dict, reasoning="reasoning_content"
-):
+def stream(http, seen, tokens, alternatives, ending=dict, extra=dict, reasoning="reasoning_content"):
     """Send chat or completion chunks. `ending` adds to the last choice, and `extra` to its chunk."""
     chat, calls = "messages" in seen.body, set()
 
@@ -47,7 +45,7 @@ def stream(
                 top = {each["token"]: each["logprob"] for each in entry["top_logprobs"]}
                 legacy = {"tokens": [piece], "token_logprobs": [entry["logprob"]], "top_logprobs": [top]}
                 choice["logprobs"] = {"content": [entry]} if chat else legacy
-            send(choice)
+            send(choice, **(extra() if seen.body.get("timings_per_token") else {}))
     reason = "tool_calls" if calls and seen.finish == "stop" else seen.finish
     send(({"delta": {}} if chat else {"text": ""}) | {"finish_reason": reason} | ending(), **extra())
     if seen.body.get("stream_options", {}).get("include_usage"):

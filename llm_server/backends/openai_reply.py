@@ -1,4 +1,4 @@
-"""OpenAI's request and chunk formats, which llama.cpp and vLLM speak too."""
+"""Reads OpenAI's chunks and embeddings, which llama.cpp and vLLM send too."""
 
 import base64
 import secrets
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
 from llm_server.backends import failures
 from llm_server.backends.contract import StreamedError
@@ -18,66 +18,13 @@ from llm_server.generation import (
     Finish,
     FinishReason,
     Logprob,
-    Message,
     Reasoning,
     Text,
-    Tool,
     ToolCallPart,
-    Toolset,
     Usage,
 )
 
-STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-
-
-def conversation(call: Call) -> dict[str, Any]:
-    """The fields that shape a chat prompt."""
-    body: dict[str, Any] = {"messages": [_message(message) for message in call.messages]}
-    if toolset := call.toolset:
-        body["tools"] = [tool_entry(tool) for tool in toolset.tools]
-        body["tool_choice"] = _tool_choice(toolset)
-        body["parallel_tool_calls"] = toolset.parallel
-    return body
-
-
-def tool_entry(tool: Tool) -> dict[str, Any]:
-    parameters = tool.parameters or {"type": "object", "properties": {}}
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-def call_id() -> str:
-    return f"call_{secrets.token_hex(12)}"
-
-
-def _tool_choice(toolset: Toolset) -> object:
-    return {"type": "function", "function": {"name": toolset.named}} if toolset.named else toolset.choice
-
-
-def _message(message: Message) -> dict[str, Any]:
-    parts = message.parts
-    content: object = parts[0] if parts else ""
-    if len(parts) > 1 or type(content) is not str:
-        content = [
-            {"type": "text", "text": part}
-            if isinstance(part, str)
-            else {"type": "image_url", "image_url": {"url": part.url}}
-            for part in parts
-        ]
-    entry: dict[str, Any] = {"role": message.role, "content": content}
-    if message.name:
-        entry["name"] = message.name
-    if message.reasoning:
-        entry["reasoning_content"] = message.reasoning
-    if message.tool_call_id:
-        entry["tool_call_id"] = message.tool_call_id
-    if message.tool_calls:
-        entry["tool_calls"] = [
-            {"id": made.id, "type": "function", "function": {"name": made.name, "arguments": made.arguments}}
-            for made in message.tool_calls
-        ]
-    return entry
 
 
 class TokenOdds(Struct):
@@ -147,10 +94,8 @@ class _Usage(Struct):
 
 class Timings(Struct):
     cache_n: int = 0
-
-
-class _Verbose(Struct):
-    stopping_word: str = ""
+    prompt_n: int = 0
+    predicted_n: int = 0
 
 
 class _Chunk(Struct, gc=False):
@@ -159,7 +104,6 @@ class _Chunk(Struct, gc=False):
     error: Any = None
     object: str | None = None
     timings: Timings | None = None  # llama.cpp
-    verbose: _Verbose | None = field(default=None, name="__verbose")  # llama.cpp
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
@@ -184,24 +128,44 @@ class _Calls:
         return ToolCallPart(self.count - 1, function.arguments or "", delta.id or call_id(), function.name)
 
 
-def read_chunks(call: Call, stream: Iterator[bytes]) -> Iterator[Event]:
+class Tally:
+    """A reply's usage so far, from the best figures that the server has sent."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.reported: _Usage | None = None
+        self.timings: Timings | None = None
+        self.pieces = 0
+
+    def usage(self) -> Usage:
+        reported, timings = self.reported, self.timings
+        cached = timings.cache_n if timings else 0
+        if reported:
+            details = reported.prompt_tokens_details
+            cached = (details and details.cached_tokens) or cached
+            return Usage(reported.prompt_tokens, reported.completion_tokens or 0, cached)
+        if timings:
+            return Usage(cached + timings.prompt_n, timings.predicted_n, cached)
+        return Usage(_rough_count(self.call), self.pieces)
+
+
+def read_chunks(tally: Tally, stream: Iterator[bytes]) -> Iterator[Event]:
     """Events from chat or completion chunks. A stream with no finish reason gives no Finish."""
-    calls = _Calls()
-    reason, stop, usage, cached, pieces = "", "", None, 0, 0
+    call, calls = tally.call, _Calls()
+    reason = stop = ""
     for payload in stream:
         if payload == b"[DONE]":
             break
         chunk = _decode(payload)
         if chunk.error or chunk.object == "error":
             raise StreamedError(payload)
-        usage = chunk.usage or usage
+        if chunk.usage:
+            tally.reported = chunk.usage
         if chunk.timings:
-            cached = chunk.timings.cache_n
-        if chunk.verbose:
-            stop = chunk.verbose.stopping_word or stop
+            tally.timings = chunk.timings
         if not chunk.choices:
             continue
-        pieces += 1
+        tally.pieces += 1
         choice = chunk.choices[0]
         delta = choice.delta
         text = (delta.content if delta else choice.text) or ""
@@ -219,16 +183,11 @@ def read_chunks(call: Call, stream: Iterator[bytes]) -> Iterator[Event]:
             reason = choice.finish_reason
             stop = next((s for s in (choice.stop_reason, choice.matched_stop) if isinstance(s, str)), stop)
     else:
-        if usage is None:  # Neither usage nor [DONE] came, so the stream may have been cut.
+        if not tally.reported:  # Neither usage nor [DONE] came, so the stream may have been cut.
             return
     if reason:
         yield Finish(finish_reason(reason, calls.count > 0), stop if stop in call.stop else "")
-        if usage is None:
-            yield Done(Usage(_rough_count(call), pieces))
-        else:
-            details = usage.prompt_tokens_details
-            cached = (details and details.cached_tokens) or cached
-            yield Done(Usage(usage.prompt_tokens, usage.completion_tokens or 0, cached))
+        yield Done(tally.usage())
 
 
 def finish_reason(reason: str, called: bool) -> FinishReason:
@@ -270,3 +229,7 @@ def packed(vector: str | list[float]) -> bytes:
     if not data or len(data) % 4:
         raise failures.malformed("the engine sent an embedding that is empty or not float32")
     return data
+
+
+def call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"

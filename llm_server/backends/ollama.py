@@ -1,0 +1,229 @@
+"""Ollama's own routes, since its OpenAI ones cannot be told to leave a long prompt whole."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from llm_server.backends import failures, ollama_wire
+from llm_server.backends.abilities import Abilities, same_names
+from llm_server.backends.contract import ASSUMED_CONTEXT, Backend, Events, digest
+from llm_server.backends.ollama_schema import safe_schema
+from llm_server.backends.openai_reply import packed
+from llm_server.backends.openai_request import tool_entry
+from llm_server.config import BackendConfig
+from llm_server.constraints.limits import Recent
+from llm_server.errors import GatewayError, unsupported
+from llm_server.generation import Call, Constraint, EngineInfo, Event, Message, Placement, Prompt, Usage, Work
+from llm_server.prompt import tools
+
+_CONTROL = 3  # GGUF's type of a control token
+_RANDOM_SEED = 0xFFFFFFFF
+_LEVELS = {"minimal": "low", "low": "low", "medium": "medium"}
+
+
+class _Version(Struct):
+    version: str
+
+
+class _Model(Struct):
+    name: str
+    digest: str = ""
+    context_length: int = 0
+
+
+class _Models(Struct):
+    models: list[_Model] | None
+
+
+class _Shown(Struct):
+    template: str = ""
+    renderer: str = ""
+    system: str = ""
+    parameters: str = ""
+    messages: list[Any] = field(default_factory=list)
+    capabilities: list[str] = field(default_factory=list)
+    model_info: dict[str, Any] | None = None
+
+
+class _Traits(Struct):
+    begin: str  # the begin-of-text token, if the engine adds one
+    thinks: bool
+    stops: tuple[str, ...]
+
+
+class _Vectors(Struct):
+    embeddings: list[list[float]]
+    prompt_eval_count: int = 0
+
+
+class Ollama(Backend):
+    kind = "ollama"
+    abilities = Abilities(
+        same_names("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "repeat_last_n")
+        | same_names("presence_penalty", "frequency_penalty")
+        | {"repetition_penalty": "repeat_penalty"},
+        max_logprobs=20,
+    )
+
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config)
+        self._schemas: Recent[dict[str, Any]] = Recent(lambda schema: len(schema.get("$comment", "")))
+        self._traits: dict[str, _Traits] = {}
+
+    def recognises(self) -> bool:
+        return bool(self._glance(_Version, "/api/version") and self._glance(_Models, "/api/ps"))
+
+    def probe(self) -> EngineInfo:
+        model = self._installed()
+        shown = self._show(model.name)
+        facts = shown.model_info or {}
+        pieces = zip(
+            *(facts.get(f"tokenizer.ggml.{key}") or () for key in ("tokens", "token_type")), strict=False
+        )
+        trained = facts.get(f"{facts.get('general.architecture')}.context_length")
+        told = trained if self.config.context else self._running_context(model.name, shown)
+        info = EngineInfo(
+            self.kind,
+            slots=self._setting("slots", None, 1),
+            context=self._setting("context", told, ASSUMED_CONTEXT),
+            fingerprint=digest(self.kind, model.digest),
+            model=model.name,
+            has_template=bool(shown.renderer) or shown.template.strip() not in ("", "{{ .Prompt }}"),
+            has_tools="tools" in shown.capabilities,
+            has_images="vision" in shown.capabilities,
+            embeds="embedding" in shown.capabilities,
+            stops_at_context=True,
+            # It cannot count, so this is a bound: a token is at least a byte, and markup takes little.
+            template_tokens=64
+            + len(shown.system.encode())
+            + sum(len(str(m).encode()) for m in shown.messages),
+            control_tokens=tuple(sorted(piece for piece, kind in pieces if kind == _CONTROL)),
+        )
+        self._traits = {info.fingerprint: _traits(shown)}
+        return info
+
+    def check(self, info: EngineInfo) -> bool:
+        return digest(self.kind, self._installed().digest) == info.fingerprint
+
+    def generate(self, call: Call, info: EngineInfo, placement: Placement) -> Events:
+        sent = _described(call)
+        options = self.abilities.sampling(call.sampling)
+        options |= {"num_ctx": info.context, "num_predict": call.max_tokens or info.context}
+        if "seed" in options:
+            options["seed"] %= _RANDOM_SEED
+        body = {"model": info.model, "options": options, "truncate": False, "shift": False}
+        if sent.constraint:
+            body["format"] = self._schema(sent.constraint)
+        if call.logprobs is not None:
+            body |= {"logprobs": True, "top_logprobs": call.logprobs}
+        if not call.messages:
+            options["stop"] = call.stop
+            body |= {"raw": True, "think": False, "prompt": self._raw(str(call.prompt), info)}
+            return self._stream("/api/generate", body, partial(ollama_wire.read_lines, call))
+        if sent.stop:  # They replace the model's own, with which some models end their turn.
+            options["stop"] = sent.stop + self._known(info).stops
+        body["messages"] = ollama_wire.conversation(sent.messages)
+        if sent.toolset and sent.toolset.choice == "auto":
+            body["tools"] = [tool_entry(tool) for tool in sent.toolset.tools]
+        if call.reasoning_effort == "none":
+            body["think"] = False
+        elif call.reasoning_effort and self._known(info).thinks:
+            body["think"] = _LEVELS.get(call.reasoning_effort, "high")
+        return self._stream("/api/chat", body, partial(_read_chat, call, sent))
+
+    def embed(self, prompt: Prompt, info: EngineInfo, placement: Placement) -> tuple[bytes, Usage]:
+        body = {"model": info.model, "input": prompt, "truncate": False, "options": {"num_ctx": info.context}}
+        answer = self._ask(_Vectors, "/api/embed", body, self.config.first_token_seconds)
+        return packed(answer.embeddings[0] if answer.embeddings else []), Usage(answer.prompt_eval_count)
+
+    def _refusal(self, call: Call) -> GatewayError | None:
+        try:
+            if constraint := _constraint(call):
+                self._schema(constraint)
+        except GatewayError as error:
+            return error
+        if call.toolset and call.toolset.choice != "none" and call.logprobs is not None:
+            return unsupported("logprobs", "the model's engine cannot combine it with tools")
+        return None
+
+    def _schema(self, constraint: Constraint) -> dict[str, Any]:
+        return self._schemas.get(constraint, 4 * len(constraint.source), lambda: safe_schema(constraint))
+
+    def _raw(self, prompt: str, info: EngineInfo) -> str:
+        return (
+            prompt.removeprefix(self._known(info).begin) if prompt.startswith(info.control_tokens) else prompt
+        )
+
+    def _known(self, info: EngineInfo) -> _Traits:
+        if info.fingerprint not in self._traits:
+            self._traits = {info.fingerprint: _traits(self._show(info.model))}
+        return self._traits[info.fingerprint]
+
+    def _show(self, name: str) -> _Shown:
+        return self._look(_Shown, "/api/show", {"model": name, "verbose": True}, self.config.silence_seconds)
+
+    def _installed(self) -> _Model:
+        models, wanted = self._look(_Models, "/api/tags").models or [], self.config.model.lower()
+        found = [
+            model for model in models if not wanted or model.name.lower() in (wanted, f"{wanted}:latest")
+        ]
+        if len(found) != 1:
+            names = ", ".join(model.name for model in models[:20]) or "none"
+            raise failures.misconfigured(f"{self.config.root}: set `model` to one of its models ({names})")
+        return found[0]
+
+    def _running_context(self, name: str, shown: _Shown) -> int | None:
+        """Ollama picks a context when it loads the model, so the model is loaded to find out."""
+
+        def running() -> int | None:
+            models = self._look(_Models, "/api/ps").models or ()
+            return next((model.context_length for model in models if model.name == name), None)
+
+        if not (context := running()):
+            route = "/api/generate" if "completion" in shown.capabilities else "/api/embed"
+            self._look(dict, route, {"model": name, "stream": False}, self.config.first_token_seconds)
+        return context or running()
+
+
+def _traits(shown: _Shown) -> _Traits:
+    facts = {key.removeprefix("tokenizer.ggml."): value for key, value in (shown.model_info or {}).items()}
+    adds = facts.get("add_bos_token", facts.get("model") == "llama" or facts.get("pre") == "llama-bpe")
+    at = facts.get("bos_token_id", 0)
+    begin = "".join((facts.get("tokens") or [])[at : at + 1]) if adds else ""
+    stops = [
+        stop.replace("\\n", "\n") for stop in re.findall(r'^stop +"(.+)"$', shown.parameters, re.MULTILINE)
+    ]
+    return _Traits(begin, "thinking" in shown.capabilities, tuple(stops))
+
+
+def _forces_tools(call: Call) -> bool:
+    """Ollama has no tool_choice, and a schema would shut out its own form of a call."""
+    choice = call.toolset.choice if call.toolset else "none"
+    return choice == "required" or (choice == "auto" and call.constraint is not None)
+
+
+def _constraint(call: Call) -> Constraint | None:
+    return (
+        tools.call_constraint(call.toolset, call.constraint)
+        if call.toolset and _forces_tools(call)
+        else call.constraint
+    )
+
+
+def _described(call: Call) -> Call:
+    if not (call.toolset and _forces_tools(call)):
+        return call
+    messages, text = tools.flatten(call.messages), tools.describe_tools(call.toolset)
+    if messages[0].role == "system":
+        messages, text = messages[1:], f"{messages[0].text}\n\n{text}"
+    messages = (Message.of("system", text), *messages)
+    return replace(call, messages=messages, toolset=None, stop=(), constraint=_constraint(call))
+
+
+def _read_chat(call: Call, sent: Call, stream: Iterator[bytes]) -> Iterator[Event]:
+    events = ollama_wire.read_lines(call, stream)
+    return events if sent is call else tools.read_calls(events, sent, Work((), described_tools=call.toolset))

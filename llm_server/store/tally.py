@@ -1,0 +1,129 @@
+"""Adding up ledger entries in memory, so that Redis is written once for a whole batch."""
+
+from bisect import bisect_left
+from collections import defaultdict
+
+from msgspec import Struct
+
+from llm_server.store.accounts import ANONYMOUS
+from llm_server.store.ledger import Entry
+
+# The upper bounds of the histograms, in milliseconds. A counter is named by its bound.
+BOUNDS = (
+    *(0, 1, 2, 3, 4, 5, 6, 8),
+    *(step * 10**power for power in range(5) for step in (10, 12, 15, 20, 25, 30, 40, 50, 60, 80)),
+)
+TIMINGS = ("wait", "first_token", "duration")
+SAVERS = ("response", "shared", "slot", "saved", "document")
+GRAIN_MS = 5000  # every series' step is a multiple of this
+LEFT = 499
+
+_WAIT, _FIRST, _DURATION = ([f"{name}:{bound}" for bound in (*BOUNDS, "inf")] for name in TIMINGS)
+_SAVINGS = {kind: (f"saved_requests:{kind}", f"saved_tokens:{kind}", f"saved_ms:{kind}") for kind in SAVERS}
+_MEMORY = 0.98  # how much of a backend's speed so far outlasts each new request
+
+Counters = defaultdict[str, int]
+
+
+class Used(Struct, array_like=True, gc=False):
+    """What an account used of a model. It is stored in this order, so new fields go at the end."""
+
+    requests: int = 0
+    errors: int = 0  # refused or failed
+    cache_hits: int = 0  # answered from the response cache, or by a twin in flight
+    prompt_tokens: int = 0  # these three are the sums of the usage in whole replies
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    unfinished_tokens: int = 0  # charged for replies that were cut short, which carry no usage
+    engine_ms: int = 0
+
+
+class Speed(Struct, array_like=True):
+    """Fading sums of what a backend has read and written, and of how long that took."""
+
+    read_tokens: float = 0
+    read_ms: float = 0
+    written_tokens: float = 0
+    written_ms: float = 0
+
+
+class Tally:
+    def __init__(self, speeds: dict[str, Speed]) -> None:
+        self.speeds = defaultdict(Speed, speeds)
+        self.counters: dict[tuple[int, str], Counters] = defaultdict(lambda: defaultdict(int))  # time, model
+        self.usage: dict[tuple[int, str, str], Used] = defaultdict(Used)  # day, account, model
+
+    def add(self, entry: Entry) -> None:
+        counters = self.counters[entry.at - entry.at % GRAIN_MS, entry.model]
+        used = self.usage[entry.at // 86_400_000, account_of(entry), entry.model]
+        reused = entry.cache == "hit" or entry.cache == "shared"
+        counters[f"status:{entry.status}"] += 1
+        used.requests += 1
+        if entry.cache:
+            counters[f"cache:{entry.cache}"] += 1
+            if entry.cache != "hit":
+                _time(counters, entry)
+        if entry.backend and not reused:
+            counters["engine_ms"] += entry.engine_ms
+            used.engine_ms += entry.engine_ms
+
+        tokens = entry.prompt_tokens + entry.completion_tokens
+        if entry.status >= 400:
+            used.errors += entry.status != LEFT
+            used.unfinished_tokens += tokens
+            counters["unfinished_tokens"] += tokens
+            return
+        counters["prompt_tokens"] += entry.prompt_tokens
+        counters["completion_tokens"] += entry.completion_tokens
+        counters["cached_tokens"] += entry.cached_tokens
+        used.prompt_tokens += entry.prompt_tokens
+        used.completion_tokens += entry.completion_tokens
+        used.cached_tokens += entry.cached_tokens
+        if reused:
+            used.cache_hits += 1
+            _save(counters, "response" if entry.cache == "hit" else "shared", tokens, entry.engine_ms)
+            return
+        counters["generated"] += 1
+        speed = self.speeds[entry.backend]
+        if entry.cached_tokens:
+            _save(counters, entry.reuse or "slot", entry.cached_tokens, _reading_saved(speed, entry))
+        _learn(speed, entry)
+
+
+def account_of(entry: Entry) -> str:
+    """Callers without a key count as one account, and their addresses go no further."""
+    return ANONYMOUS if entry.account.startswith(ANONYMOUS) else entry.account
+
+
+def _time(counters: Counters, entry: Entry) -> None:
+    counters[_WAIT[bisect_left(BOUNDS, entry.wait_ms)]] += 1
+    counters["wait_ms"] += entry.wait_ms
+    if entry.first_token_ms >= 0:
+        counters[_FIRST[bisect_left(BOUNDS, entry.first_token_ms)]] += 1
+        counters["first_token_ms"] += entry.first_token_ms
+    if entry.status < 400:
+        counters[_DURATION[bisect_left(BOUNDS, entry.total_ms)]] += 1
+        counters["duration_ms"] += entry.total_ms
+
+
+def _save(counters: Counters, kind: str, tokens: int, ms: int) -> None:
+    requests_field, tokens_field, ms_field = _SAVINGS[kind]
+    counters[requests_field] += 1
+    counters[tokens_field] += tokens
+    counters[ms_field] += ms
+
+
+def _reading_saved(speed: Speed, entry: Entry) -> int:
+    """What the whole prompt would have taken less what it took, so that a slow restore saves nothing."""
+    each = speed.read_ms / speed.read_tokens if speed.read_tokens else 0
+    return round(max(0, min(entry.cached_tokens * each, entry.prompt_tokens * each - entry.prefill_ms)))
+
+
+def _learn(speed: Speed, entry: Entry) -> None:
+    # The time to the first token tells the speed of reading only if reading was most of it.
+    if entry.prefill_ms and not entry.reuse and entry.cached_tokens * 2 < entry.prompt_tokens:
+        speed.read_tokens = speed.read_tokens * _MEMORY + entry.prompt_tokens - entry.cached_tokens
+        speed.read_ms = speed.read_ms * _MEMORY + entry.prefill_ms
+    if entry.completion_tokens > 1:
+        speed.written_tokens = speed.written_tokens * _MEMORY + entry.completion_tokens - 1
+        speed.written_ms = speed.written_ms * _MEMORY + entry.engine_ms - entry.prefill_ms

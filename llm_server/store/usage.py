@@ -1,0 +1,102 @@
+"""What each account used of each model on each day. Days are UTC, and are numbered from 1970."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+from msgspec import structs
+
+from llm_server.config import DAY, Config
+from llm_server.prompt.pacing import give_way
+from llm_server.store.connection import Store
+from llm_server.store.folding import RECENT_MS, VERSION, fold
+from llm_server.store.ledger import Entry
+from llm_server.store.tally import Used
+
+Row = tuple[int, str, str, Used]  # day, account, model
+
+_decode_models = msgspec.json.Decoder(dict[str, Used]).decode
+
+
+def today(store: Store) -> int:
+    return int(store.redis.time()[0]) // DAY
+
+
+def total(parts: Iterable[Used]) -> Used:
+    return Used(*map(sum, zip(*map(structs.astuple, parts), strict=True)))
+
+
+def usage_rows(store: Store, first: int, last: int) -> Iterator[Row]:
+    """Everybody's usage, day by day. It is read in small pieces, so others get their turn."""
+    for day in _days(store, first, last):
+        stored: dict[bytes, bytes] = {}
+        cursor = None
+        while cursor != 0:
+            cursor, page = store.redis.hscan(_key(store, day), cursor or 0, count=1000)
+            stored |= page
+        for number, account in enumerate(sorted(stored)):
+            if number % 500 == 499:
+                give_way()
+            for model, used in _decode_models(stored[account]).items():
+                yield day, account.decode(), model, used
+
+
+def usage_of(store: Store, accounts: Sequence[str], first: int, last: int) -> list[Row]:
+    days = _days(store, first, last) if accounts else []
+    with store.redis.pipeline(transaction=False) as pipe:
+        for day in days:
+            pipe.hmget(_key(store, day), accounts)
+        pages = pipe.execute()
+    return [
+        (day, account, model, used)
+        for day, page in zip(days, pages, strict=True)
+        for account, stored in zip(accounts, page, strict=True)
+        if stored
+        for model, used in _decode_models(stored).items()
+    ]
+
+
+def heaviest_today(store: Store, count: int) -> dict[str, Used]:
+    """The accounts that took the most engine time."""
+    day = today(store)
+    accounts = [each.decode() for each in store.redis.zrevrange(_ranks(store, day), 0, count - 1)]
+    rows = usage_of(store, accounts, day, day)
+    return {account: total(row[3] for row in rows if row[1] == account) for account in accounts}
+
+
+def recent_requests(store: Store) -> list[Entry]:
+    """Newest first."""
+    stored = store.redis.zrevrange(store.names.recent, 0, -1)
+    return msgspec.json.decode(b"[%s]" % b",".join(stored), type=list[Entry])
+
+
+def forget_old_usage(store: Store, config: Config) -> None:
+    seconds = int(store.redis.time()[0])
+    store.redis.zremrangebyscore(store.names.recent, "-inf", seconds * 1000 - RECENT_MS)
+    for day in _days(store, 0, seconds // DAY - config.storage.usage_days):
+        store.redis.unlink(_key(store, day))
+        store.redis.zrem(store.names.usage + "days", day)
+
+
+def purge_usage(store: Store, config: Config, account: str) -> None:
+    """Forget the usage and recent requests of an account that has been deleted. The totals name nobody."""
+    fold(store)
+    recent = store.redis.zrange(store.names.recent, 0, -1)
+    with store.redis.pipeline(transaction=False) as pipe:
+        for day in _days(store, 0, today(store) + 1):
+            pipe.hdel(_key(store, day), account).zrem(_ranks(store, day), account)
+        for stored in recent:
+            if msgspec.json.decode(stored, type=Entry).account == account:
+                pipe.zrem(store.names.recent, stored)
+        pipe.execute()
+
+
+def _days(store: Store, first: int, last: int) -> list[int]:
+    return [int(day) for day in store.redis.zrangebyscore(store.names.usage + "days", first, last)]
+
+
+def _key(store: Store, day: int) -> str:
+    return f"{store.names.usage_day}{VERSION}:{day}"
+
+
+def _ranks(store: Store, day: int) -> str:
+    return f"{store.names.usage}ranks:{day}"

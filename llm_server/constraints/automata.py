@@ -22,13 +22,13 @@ def add_pattern(rules: Rules, form: Form, budget: Budget, spell: Callable[[Range
     walker = Walker(form, budget)
     automaton = _explore(walker, budget, merge=True) or _explore(walker, budget, merge=False)
     alive = _alive(automaton)
+    budget.spend(sum([2 + 4 * len(edges) for _, edges in automaton]))
     base = len(rules)
     names = {state: Rule(f"{base}.{state}") for state in sorted(alive)}
     for state, name in names.items():
         ends, edges = automaton[state]
         ways = [series(spell(ranges), names[target]) for target, ranges in edges.items() if target in alive]
         rules[name.name] = either([*ways, EMPTY] if ends else ways)
-        budget.spend(4 * len(ways))
     return names.get(0, NOTHING)
 
 

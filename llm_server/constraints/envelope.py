@@ -11,7 +11,7 @@ from llm_server.constraints.limits import Budget, Unsupported
 from llm_server.constraints.schema import Schema, read_schema
 from llm_server.generation import Constraint, Tool, Toolset
 
-CALLS, ANSWER = "calls", "answer"
+CALLS, ANSWER = "tool_calls", "final_answer"  # with a plain "answer", the starter model never calls a tool
 MAX_CALLS = 16  # in one reply, so that a small model cannot repeat a call until its tokens run out
 _MARK = "x-answer"
 
@@ -42,7 +42,7 @@ def envelope(toolset: Toolset, otherwise: Constraint | None, budget: Budget) -> 
     schema = _object(**{CALLS: {"type": "array", "items": call, "minItems": 1, "maxItems": most}})
     if toolset.choice == "auto":
         schema = {"anyOf": [schema, _object(**{ANSWER: hoisted(_answer(otherwise, budget))})]}
-    schema = {_MARK: otherwise.kind if otherwise else "text", **schema}
+    schema = {_MARK: otherwise.kind if otherwise else "text", "type": "object", **schema}
     if definitions:
         schema["$defs"] = definitions
     whitespace = otherwise.whitespace if otherwise else None

@@ -1,7 +1,6 @@
 """Writes rules as the plain GBNF that every llama.cpp build reads alike."""
 
-from itertools import groupby
-from os.path import commonprefix
+from itertools import groupby, takewhile
 
 from llm_server.constraints import charsets
 from llm_server.constraints.forms import (
@@ -75,7 +74,8 @@ class _Writer:
         for _, run in groupby(texts, key=lambda text: text[:1]):
             group = list(run)
             self.budget.spend(len(group))
-            start = commonprefix(group)
+            same = takewhile(lambda pair: pair[0] == pair[1], zip(group[0], group[-1], strict=False))
+            start = "".join([character for character, _ in same])
             branch = self.text(Exactly(start))
             if len(group) > 1:
                 branch += f" ({' | '.join(self.branches([text[len(start) :] for text in group]))})"

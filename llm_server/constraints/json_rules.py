@@ -1,4 +1,4 @@
-"""Turns a schema into rules. Whatever they let a model write fits the schema; not all that fits is offered."""
+"""Turns a schema into rules. All that they allow fits the schema, but not all that fits is allowed."""
 
 from collections.abc import Hashable
 from functools import cache
@@ -24,7 +24,7 @@ from llm_server.constraints.forms import (
     series,
     whole,
 )
-from llm_server.constraints.limits import Budget, Unsupported
+from llm_server.constraints.limits import Budget, TooComplex, Unsupported
 from llm_server.constraints.numbers import number_pattern
 from llm_server.constraints.patterns import read_pattern
 from llm_server.constraints.schema import Schema
@@ -32,6 +32,7 @@ from llm_server.constraints.validation import Checker
 
 WHITESPACE = r" ?|\n[ \t]{0,20}"  # bounded, or a small model writes spaces until its tokens run out
 _MAX_SET = 8
+_LENIENT_STEPS = 60_000
 _UNENFORCEABLE = ("if", "contains", "dependentRequired", "dependentSchemas")
 
 Others = tuple[tuple[str, Schema | bool], ...]  # schemas that a value must not fit, each with its keyword
@@ -51,6 +52,7 @@ class _Builder:
         self.schema = schema
         self.budget = budget
         self.lenient = lenient
+        self.spare = 4 * _LENIENT_STEPS
         self.checker = Checker(schema, budget)
         self.rules: Rules = {}
         self.known: dict[Hashable, Form] = {}
@@ -58,15 +60,17 @@ class _Builder:
         self.spelled = cache(lambda ranges: self.named(strings.spelled(ranges)))
         self.character = self.named(strings.any_character(budget))
         blank = whole(read_pattern(r"[ \t\n\r]*", budget, writing=True))
-        self.space = self.pattern(series(blank, read_pattern(whitespace, budget, writing=True)))
+        self.space = add_pattern(
+            self.rules, series(blank, read_pattern(whitespace, budget, writing=True)), budget
+        )
         if self.space == NOTHING:
             raise Unsupported("the whitespace pattern matches no JSON whitespace")
         self.comma = series(",", self.space)
 
     def build(self) -> Rules:
         self.rules["root"] = self.value(Demands([self.schema], self.checker), "$")
-        for rule, *task in self.todo:
-            self.rules[rule.name] = self.define(*task)  # type: ignore[arg-type]
+        for rule, demands, place, chosen, others in self.todo:
+            self.rules[rule.name] = self.define(demands, place, chosen, others)
         return self.rules
 
     def named(self, form: Form) -> Rule:
@@ -74,12 +78,6 @@ class _Builder:
         rule = Rule(str(len(self.rules)))
         self.rules[rule.name] = form
         return rule
-
-    def pattern(self, form: Form, *, quoted: bool = False) -> Form:
-        if (form, quoted) not in self.known:
-            spell = (self.spelled,) if quoted else ()
-            self.known[form, quoted] = add_pattern(self.rules, form, self.budget, *spell)
-        return self.known[form, quoted]
 
     def cannot(self, what: str, place: str) -> None:
         if not self.lenient:
@@ -147,17 +145,42 @@ class _Builder:
             self.cannot(str(error), place)
             pattern = number_pattern([], integer=kind == "integer")
         if pattern not in self.known:
-            self.known[pattern] = self.pattern(read_pattern(pattern, self.budget, writing=True))
+            form = read_pattern(pattern, self.budget, writing=True)
+            self.known[pattern] = add_pattern(self.rules, form, self.budget)
         return self.known[pattern]
 
     def string(self, demands: Demands, place: str, forms: list[Form]) -> Form:
         low, high = strings.lengths(demands.schemas, "Length")
+        formats = [name for name in demands.each("format") if name in strings.FORMATS]
         try:
-            if forms := forms + strings.content(demands.schemas, self.budget):
-                return series('"', self.pattern(strings.joined(forms, low, high), quoted=True), '"')
+            forms = forms + [strings.searched(pattern, self.budget) for pattern in demands.each("pattern")]
+            # Beside a pattern a format is left out: zod writes both, and checks the pattern.
+            if formats and not demands.each("pattern"):
+                self.budget.spend(200)
+                if not forms and (direct := strings.whole_format(formats[0], low, high)):
+                    return series('"', self.named(direct), '"')
+                forms.append(strings.endless_format(formats[0]))
+                most = strings.MAX_FORMAT_LENGTH + low
+                high = most if high is None else min(high, most)
+            if forms:
+                return series('"', self.text_pattern(strings.joined(forms, low, high)), '"')
         except Unsupported as error:
             self.cannot(str(error), place)
         return series('"', repeat(self.character, low, high), '"')
+
+    def text_pattern(self, form: Form) -> Form:
+        if form not in self.known:
+            # One costly pattern must not use up the budget of a whole set of tools.
+            budget = Budget(min(_LENIENT_STEPS, self.spare)) if self.lenient else self.budget
+            try:
+                self.known[form] = add_pattern(self.rules, form, budget, self.spelled)
+            except TooComplex:
+                raise Unsupported(
+                    "the pattern is too complex; use smaller repeat counts or lengths"
+                ) from None
+            finally:
+                self.spare -= budget.spent
+        return self.known[form]
 
     def enclosed(self, brackets: str, content: Form, *, may_be_empty: bool) -> Form:
         inside = [series(self.space, content, self.space)] + [EMPTY] * may_be_empty

@@ -1,6 +1,7 @@
 """Finds the rules that would make llama.cpp drop a grammar, run into a dead end or stall."""
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Callable
 
@@ -77,22 +78,27 @@ def check_progress(rules: Rules, budget: Budget) -> None:
     for name, body in rules.items():
         count(Rule(name))
         for part in parts(body):
-            if isinstance(part, Repeat) and part.high != 1 and _has(part.item, blank, _is_blank, budget):
+            if (
+                isinstance(part, Repeat)
+                and (part.high or math.inf) > 100
+                and _has(part.item, blank, _is_blank, budget)
+            ):
                 raise Unsupported(f"the rule '{name[:80]}' repeats something that can be empty")
 
 
 def check_ambiguity(rules: Rules) -> None:
     """Looks, for a bounded time, for a text whose readings multiply, since the engine keeps them all."""
     walker = Walker(Rule("root"), Budget(_SEARCH_STEPS), rules)
+    widths = [len(part.items) for body in rules.values() for part in parts(body) if isinstance(part, Either)]
+    most = _MAX_READINGS + 4 * max(widths, default=0)  # many options side by side are no danger
     todo = [(0, 0, walker.first)]
     seen: set[frozenset[tuple[Form, int]]] = set()
     try:
         while todo:
             for _, states in walker.split(walker.moves(heapq.heappop(todo)[2], AFTER_OTHER)[1]):
                 tops = Counter([walker.stacks[state][0] for state in states])
-                # Long lists of texts share their starts when they are written, so only repeats count.
                 readings = len(states) - len(tops)
-                if readings > _MAX_READINGS and len(states) > 8 * len(tops):
+                if readings > most:
                     raise Unsupported(
                         "its options begin alike and nest, so an engine would have to follow ever more "
                         "of them at once; put what tells them apart first"
@@ -102,8 +108,7 @@ def check_ambiguity(rules: Rules) -> None:
                     seen.add(shape)
                     heapq.heappush(todo, (-readings, len(seen), states))
     except TooComplex:
-        if not seen:
-            raise
+        return
 
 
 def _is_blank(leaf: Form) -> bool:

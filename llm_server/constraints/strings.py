@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from functools import cache, lru_cache
 
 from llm_server.constraints import charsets
 from llm_server.constraints.charsets import ALL, WRITABLE, Ranges
@@ -24,6 +26,7 @@ from llm_server.constraints.patterns import read_pattern
 from llm_server.constraints.schema import Schema
 
 MAX_PATTERN_LENGTH = 2_000  # a greater maxLength beside a pattern is held as this: each count is a state
+MAX_FORMAT_LENGTH = 200  # likewise, where a format has to be held to a length
 
 _YEAR = r"[1-9]\d{3}"
 _LEAP_YEAR = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
@@ -31,19 +34,23 @@ _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]
 _DATE = f"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_HOST = r"([a-z0-9]{1,24}(-[a-z0-9]{1,14})?\.){1,3}[a-z]{2,12}"
-_URL = rf"https?://(localhost|{_HOST})(:[1-9]\d{{0,3}})?([/?][\w.~!$&'()*+,;=:@/?-]{{0,200}})?"
+_IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
+_HOST = r"([a-z0-9]([a-z0-9-]{0,40}[a-z0-9])?\.){1,4}[a-z]{2,12}"
+_PORT = r"(:([1-9]\d{0,3}|[1-5]\d{4}))?"
+_IN_URL = r"([\w.~!$&'()*+,;=:@/?-]|%[0-9A-F]{2})"
+_URL = rf"https?://(localhost|{_IPV4}|{_HOST}){_PORT}([/?]{_IN_URL}{{0,400}})?(#{_IN_URL}{{0,80}})?"
 _UUID = r"[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"
-_CLOCK = r"T(?=\d)(\d{1,4}H)?(\d{1,4}M)?(\d{1,4}S)?"
+_CLOCK = r"T(\d{1,4}H(\d{1,4}M(\d{1,4}S)?)?|\d{1,4}M(\d{1,4}S)?|\d{1,4}S)"
+_SPAN = r"(\d{1,3}Y(\d{1,3}M(\d{1,4}D)?)?|\d{1,3}M(\d{1,4}D)?|\d{1,4}D)"
 # Each is a common, bounded part of what its standard allows.
 FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
-    "duration": rf"P(\d{{1,3}}W|(?=.)(\d{{1,3}}Y)?(\d{{1,3}}M)?(\d{{1,4}}D)?({_CLOCK})?)",
+    "duration": rf"P(\d{{1,3}}W|{_SPAN}({_CLOCK})?|{_CLOCK})",
     "email": rf"\w{{1,24}}([.+-]\w{{1,18}}){{0,2}}@{_HOST}",
     "hostname": _HOST,
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv4": _IPV4,
     "ipv6": r"[0-9a-f]{1,4}(:[0-9a-f]{1,4}){7}",
     "uri": _URL,
     "uuid": _UUID % "[1-8]",
@@ -51,7 +58,8 @@ FORMATS = {
 }
 _ESCAPED = charsets.merged([(0, 0x1F), *charsets.of('"\\')])
 _HEX = "[0-9a-fA-F]"
-_UNICODE_ESCAPE = rf"\\(/|u([0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}))"
+_PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+_UNICODE_ESCAPE = rf"\\(/|u([0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|{_PAIR}))"
 
 
 def lengths(schemas: list[Schema], of: str) -> tuple[int, int | None]:
@@ -68,27 +76,36 @@ def searched(pattern: str, budget: Budget) -> Form:
     return series(ANYTHING, form, ANYTHING)
 
 
-def content(schemas: list[Schema], budget: Budget) -> list[Form]:
-    """The forms that the string's own text must all have, lengths aside."""
-    forms = [searched(schema["pattern"], budget) for schema in schemas if "pattern" in schema]
-    if forms:  # zod writes both, and then the pattern is what it checks
-        return forms
-    names = dict.fromkeys([schema["format"] for schema in schemas if schema.get("format") in FORMATS])
-    return [read_pattern(FORMATS[name], budget, writing=True) for name in names]
+@lru_cache(maxsize=64)
+def whole_format(name: str, low: int, high: int | None) -> Form | None:
+    """The format, if all its texts have an allowed length. None has a character that JSON escapes."""
+    form = read_pattern(FORMATS[name], Budget(), writing=True)
+    shortest, longest = _extent(form)
+    return form if low <= shortest and (high is None or longest <= high) else None
 
 
-def _longest(form: Form) -> float:
+@cache
+def endless_format(name: str) -> Form:
+    """Without its own long counts, which would multiply the states that a length needs."""
+    return read_pattern(re.sub(r"\{(\d),\d\d+\}", r"{\1,}", FORMATS[name]), Budget(), writing=True)
+
+
+def _extent(form: Form) -> tuple[float, float]:
+    """No text of the form is shorter than the first or longer than the second."""
     if isinstance(form, Series | Either):
-        sizes = [_longest(item) for item in form.items]
-        return sum(sizes) if isinstance(form, Series) else max(sizes, default=0)
+        lows, highs = zip(*[_extent(item) for item in form.items] or [(0, 0)], strict=True)
+        return (sum(lows), sum(highs)) if isinstance(form, Series) else (min(lows), max(highs))
     if isinstance(form, Repeat):
-        return math.inf if form.high is None else form.high * _longest(form.item)
-    return isinstance(form, Chars)
+        shortest, longest = _extent(form.item)
+        return min(form.low * shortest, 1e18), math.inf if form.high is None else min(
+            form.high * longest, 1e18
+        )
+    return (1, 1) if isinstance(form, Chars) else (0, 0)
 
 
 def joined(forms: list[Form], low: int, high: int | None) -> Form:
     """The texts that have every one of the forms and a length in this range."""
-    if high is not None and min(map(_longest, forms)) <= high:
+    if high is not None and min([_extent(form)[1] for form in forms]) <= high:
         high = None
     if high is not None:
         high = min(high, max(low, MAX_PATTERN_LENGTH))

@@ -11,7 +11,7 @@ from typing import Any
 from llm_server.constraints.forms import ANYTHING, series
 from llm_server.constraints.limits import Budget, TooComplex
 from llm_server.constraints.patterns import Irregular, read_pattern
-from llm_server.constraints.schema import DEFS, Schema
+from llm_server.constraints.schema import DEFS, Schema, as_object
 from llm_server.constraints.walker import Walker
 
 _BACKTRACKING_SECONDS = 0.05
@@ -111,11 +111,11 @@ def _pattern_properties(validator: Any, patterns: Schema, value: Any, _: Schema)
                 yield from validator.descend(value[name], schema, schema_path=pattern)
 
 
-def _additional_properties(validator: Any, extra: Schema, value: Any, schema: Schema) -> Iterator[Any]:
+def _additional_properties(validator: Any, extra: Any, value: Any, schema: Schema) -> Iterator[Any]:
     for name in value if isinstance(value, dict) else ():
         matched = (_current.get().finds(pattern, name) for pattern in schema.get("patternProperties", ()))
         if name not in schema.get("properties", ()) and not any(matched):
-            yield from validator.descend(value[name], extra or ({"not": {}} if extra is False else {}))
+            yield from validator.descend(value[name], as_object(extra))
 
 
 @cache

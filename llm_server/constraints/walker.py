@@ -170,9 +170,10 @@ class Walker:
             ahead = self._push(form.item, self._anything)
             return [self._all_of([self._none_of(frozenset([ahead])) if form.negative else ahead, below])]
         assert isinstance(form, Series | Exactly)
-        for item in reversed(form.items if isinstance(form, Series) else form.text):
-            self._budget.spend(2)
-            below = self._push(Chars(((ord(item), ord(item)),)) if isinstance(item, str) else item, below)
+        items = form.items if isinstance(form, Series) else [Chars(((n, n),)) for n in map(ord, form.text)]
+        self._budget.spend(2 * len(items))
+        for item in reversed(items):
+            below = self._push(item, below)
         return [below]
 
     def _combine(self, form: _AllOf | _NoneOf, before: int) -> Moves:

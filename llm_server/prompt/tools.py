@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -26,6 +27,8 @@ from llm_server.generation import (
 from llm_server.prompt.tools_reader import EnvelopeReader
 
 _RESULT = "tool_response"
+# Without this a small model makes the same call again.
+_AFTER_RESULTS = f'\nIf that is enough, reply {{"{ANSWER}": ...}}'
 _MARKERS = re.compile(rf'<(?=/?\s{{0,8}}{_RESULT})|"(?={CALLS}"\s{{0,8}}:\s{{0,8}}\[)', re.IGNORECASE)
 
 
@@ -41,24 +44,28 @@ def describe_tools(toolset: Toolset) -> str:
         [
             "You have these tools:",
             *map(_defused, tools),
-            f'To use tools, reply {{"{CALLS}": [{{"name": ..., "arguments": {{...}}}}]}}',
-            f'To answer the user, reply {{"{ANSWER}": ...}}',
+            f'Reply in JSON. To call tools: {{"{CALLS}": [{{"name": ..., "arguments": {{...}}}}]}}',
+            f'If no tool is needed: {{"{ANSWER}": ...}}',
         ]
     )
 
 
-def flatten(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """Calls become the text that the model wrote for them, and each run of results one user turn."""
+def flatten(messages: Sequence[Message], *, remind: bool = True) -> tuple[Message, ...]:
+    """Calls become the text that the model wrote for them, and each run of results one user turn.
+
+    `remind` follows results with how to answer, so it is for prompts that describe tools.
+    """
     flat: list[Message] = []
     names: dict[str, str] = {}
-    previous = ""
-    for message in messages:
+    results: list[str | Image] = []
+    for index, message in enumerate(messages):
         parts = [_defused(part) if isinstance(part, str) else part for part in message.parts]
         if message.role == "tool":
             name = _defused(_json(names.get(message.tool_call_id, message.name)))
-            earlier = [*flat.pop().parts, "\n"] if previous == "tool" else []
-            parts = [*earlier, f"<{_RESULT} name={name}>\n", *parts, f"\n</{_RESULT}>"]
-            flat.append(Message("user", _joined(parts)))
+            results += ["\n" * bool(results), f"<{_RESULT} name={name}>\n", *parts, f"\n</{_RESULT}>"]
+            if index + 1 == len(messages) or messages[index + 1].role != "tool":
+                flat.append(Message("user", _joined([*results, _AFTER_RESULTS * remind])))
+                results = []
         elif message.tool_calls:
             names.update({call.id: call.name for call in message.tool_calls})
             written = f'{{"{CALLS}": [{", ".join(map(_written, message.tool_calls))}]}}'
@@ -66,7 +73,6 @@ def flatten(messages: Sequence[Message]) -> tuple[Message, ...]:
             flat.append(replace(message, parts=_joined(parts), tool_calls=()))
         else:
             flat.append(replace(message, parts=tuple(parts)))
-        previous = message.role
     return tuple(flat)
 
 
@@ -84,9 +90,10 @@ def read_calls(events: Iterator[Event], call: Call, work: Work) -> Iterator[Even
 
 def checked(events: Iterator[Event], call: Call, work: Work) -> Iterator[Event]:
     """Raises in place of the Finish of a reply that breaks its constraint or its `tool_choice`."""
-    if (call.constraint is None and call.toolset is None) or _is_described(work):
+    answer = answer_kind(call.constraint) if call.constraint and _is_described(work) else None
+    if answer == "text" or (call.constraint is None and call.toolset is None):
         return events
-    return _checked(events, call.constraint, call.toolset)
+    return _checked(events, call.constraint, call.toolset, answer)
 
 
 def _is_described(work: Work) -> bool:
@@ -94,33 +101,32 @@ def _is_described(work: Work) -> bool:
 
 
 def _read(events: Iterator[Event], constraint: Constraint) -> Iterator[Event]:
-    kind = answer_kind(constraint)
-    reader = EnvelopeReader(json_answer=kind == "json")
+    reader = EnvelopeReader(json_answer=answer_kind(constraint) == "json")
     pieces: list[str] = []
     for event in events:
         if isinstance(event, Text):
             pieces.append(event.text)
             yield from reader.feed(event)
         elif isinstance(event, Finish) and event.reason != "length":
-            if not (event.stop and kind == "text" and reader.answering):
-                _verify(constraint, "".join(pieces), event)
+            _verify(constraint, "".join(pieces), event)
             yield Finish("tool_calls", choice=event.choice) if reader.calls else event
         else:
             yield event
 
 
 def _checked(
-    events: Iterator[Event], constraint: Constraint | None, toolset: Toolset | None
+    events: Iterator[Event], constraint: Constraint | None, toolset: Toolset | None, answer: str | None
 ) -> Iterator[Event]:
+    """`answer` is the kind of an answer taken from its envelope, which a stop string may have cut since."""
     pieces: list[str] = []
     called = False
     for event in events:
         if isinstance(event, Text):
             pieces.append(event.text)
-        elif isinstance(event, ToolCallPart) and toolset:
-            if event.index and not toolset.parallel:
+        elif isinstance(event, ToolCallPart):
+            if toolset and event.index and not toolset.parallel:
                 continue
-            if toolset.choice == "none" or (event.name and toolset.named not in ("", event.name)):
+            if toolset and event.name and (toolset.choice == "none" or toolset.named not in ("", event.name)):
                 raise GatewayError(
                     502, "tool_choice_violated", "The model called a tool that 'tool_choice' bars."
                 )
@@ -132,7 +138,10 @@ def _checked(
                 message = "The model called no tool, though 'tool_choice' requires one."
                 raise GatewayError(502, "tool_choice_violated", message)
             elif constraint:
-                _verify(constraint, "".join(pieces), event)
+                text = "".join(pieces)
+                if answer:
+                    text = f'{{"{ANSWER}": {text if answer == "json" else _json(text)}}}'
+                _verify(constraint, text, event)
         yield event
 
 
@@ -166,9 +175,6 @@ def _defused(text: str) -> str:
 
 def _joined(parts: Sequence[str | Image]) -> tuple[str | Image, ...]:
     joined: list[str | Image] = []
-    for part in parts:
-        if joined and isinstance(part, str) and isinstance(joined[-1], str):
-            joined[-1] += part
-        else:
-            joined.append(part)
+    for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
+        joined += ["".join(map(str, run))] if is_text else run
     return tuple(joined)

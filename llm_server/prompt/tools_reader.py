@@ -1,4 +1,4 @@
-"""Reads calls or an answer out of the envelope while it streams. Whether it is valid is checked at its end."""
+"""Reads calls or an answer out of the envelope as it streams. Its validity is checked at its end."""
 
 import json
 import re
@@ -19,7 +19,6 @@ _ANSWER, _NAME, _ARGUMENTS = [ANSWER], [CALLS, None, "name"], [CALLS, None, "arg
 class EnvelopeReader:
     def __init__(self, *, json_answer: bool) -> None:
         self.calls = 0
-        self.answering = False
         self._json_answer = json_answer
         self._unread = ""
         self._path: list[str | None] = []  # the key in each open object ("" before it); None in an array
@@ -77,7 +76,6 @@ class EnvelopeReader:
         events = self._copy(token, len(self._path) - outer)
         if token == '"':
             self._in_string = True
-            self.answering |= self._path == _ANSWER and not self._wants_key
         elif token in ("{", "["):
             if self._path == _NAME[:2]:
                 self._named, self._early = False, []

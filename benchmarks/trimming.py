@@ -4,6 +4,7 @@ Run `python -m benchmarks.trimming`. A real llama-server renders and tokenizes e
 recompute are those after the longest start that a prompt shares with the one before it.
 """
 
+import functools
 import itertools
 import random
 import statistics
@@ -41,10 +42,10 @@ def conversation(count: Callable[[Call], int]) -> list[Message]:
     return messages
 
 
-def sliding(messages: list[Message], count: Callable[[Call], int], budget: int) -> Iterator[Call]:
+def sliding(messages: list[Message], tokens: Callable[[Call], list[int]], budget: int) -> Iterator[Call]:
     start = 1
     for end in range(2, len(messages), 2):
-        while count(call := Call((messages[0], *messages[start:end]))) > budget:
+        while len(tokens(call := Call((messages[0], *messages[start:end])))) > budget:
             start += 2
         yield call
 
@@ -73,6 +74,7 @@ def main() -> int:
             counts += 1
             return backend.count(call, info)
 
+        @functools.cache
         def tokens(call: Call) -> list[int]:
             body = {"content": backend.render(call, info)}
             return list(requests.post(f"{engine.url}/tokenize", json=body, timeout=60).json()["tokens"])
@@ -85,7 +87,7 @@ def main() -> int:
             ours = [fit(messages[:end], info, count, limit) for end in range(2, len(messages), 2)]
             per_turn = counts / TURNS
             stepped = recomputed([tokens(result.work.calls[0]) for result in ours])
-            slid = recomputed([tokens(call) for call in sliding(messages, count, budget)])
+            slid = recomputed([tokens(call) for call in sliding(messages, tokens, budget)])
             used = statistics.mean(result.prompt_tokens for result in ours if result.trimmed) / budget
             ratio = slid / stepped
             print(

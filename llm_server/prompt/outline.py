@@ -100,6 +100,8 @@ class Outline:
                     starts.pop()
                 while steps and steps[-1] > caller:
                     steps.pop()
+                if self._users and starts[-1] < caller < self._users[-1]:
+                    starts.append(caller)  # in place of the turn that began between the call and this result
             previous = role
             total += weigh(message)
             before.append(total)

@@ -242,3 +242,14 @@ def test_operator_can_choose_refusal():
     assert count.seen[-1] > 3072
     message = refusal(chat(50), model={"overflow": "refuse"}, count=count)
     assert f"take {count.seen[-1]} tokens" in message
+
+
+def test_loop_with_a_user_message_between_each_call_and_its_result_is_trimmed():
+    messages = [user("Go.")]
+    for number in range(100):
+        call, result = step(f"s{number}")
+        messages += [call, user(f"Also {number}."), result]
+    kept = list(call_for(messages, engines=TOOLS, count=Count()).messages)
+    assert (kept[0].role, kept[1].role) == ("user", "assistant")
+    assert kept[1:] == messages[1 - len(kept) :]
+    assert 30 < len(kept) < len(messages)

@@ -1,0 +1,28 @@
+"""The parts of a message."""
+
+import itertools
+import re
+from collections.abc import Iterable
+
+from llm_server.errors import invalid, unsupported
+from llm_server.generation import Image
+
+_DATA_URL = re.compile(r"data:image/[\w.+-]{1,40};base64,(?=.)")
+
+
+def image_of(url: str, param: str) -> Image:
+    if not url.startswith("data:"):
+        # An engine would fetch any other URL from inside the operator's network.
+        raise unsupported(param, "this server fetches nothing, so send the image as a data: URL")
+    if not _DATA_URL.match(url):
+        raise invalid(f"'{param}' must look like data:image/png;base64,DATA.", param)
+    return Image(url)
+
+
+def joined(pieces: Iterable[str | Image]) -> tuple[str | Image, ...]:
+    """The pieces as a message holds them: adjacent texts are one, and none is empty."""
+    parts: list[str | Image] = []
+    for kind, group in itertools.groupby(filter(None, pieces), type):
+        run = list(group)
+        parts += ["".join(map(str, run))] if kind is str else run
+    return tuple(parts)

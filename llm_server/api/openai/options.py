@@ -1,0 +1,148 @@
+"""The fields that chat and raw completions share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+from llm_server.api.fields.forms import ANY_OBJECT, Schema, choice_form, json_form, one_constraint, text_form
+from llm_server.api.fields.reading import Refused
+from llm_server.api.fields.sampling import SamplerFields, sampling_of, stops_of, token_limit
+from llm_server.errors import invalid, unsupported
+from llm_server.generation import Constraint, Request
+
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+
+_ONE_PROMPT = "the server builds and trims the prompt itself"
+_FORMS = "use a JSON schema, a regex, a list of choices or a grammar"
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class NamedSchema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema", ""] | None = None
+    json_schema: NamedSchema | None = None
+    schema: dict[str, Any] | None = None  # llama.cpp's place for it
+
+
+class StructuredOutputs(Struct):
+    json: Schema | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool | None = None
+    structural_tag: Any = None
+
+
+class Options(SamplerFields, kw_only=True):
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1)] = 1
+    best_of: int = 1
+    max_completion_tokens: int | None = None
+    max_tokens: int | None = None
+    max_new_tokens: int | None = None
+    n_predict: int | None = None
+    num_predict: int | None = None
+    stop: str | list[str | None] = ""
+    stop_sequences: str | list[str | None] = ""
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    document_cache: str = ""
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    json_schema: Schema | None = None
+    grammar: str | None = None
+    regex: str | None = None
+
+    refused: ClassVar[Mapping[str, Refused]] = {
+        **SamplerFields.refused,
+        "truncate_prompt_tokens": Refused(_ONE_PROMPT),
+        "prompt_embeds": Refused("a prompt is text or token ids"),
+        "prompt_logprobs": Refused("only the reply's tokens have logprobs", ()),
+        "structural_tag": Refused(_FORMS),
+        "ebnf": Refused("give GBNF in 'grammar'"),
+        "grammar_lazy": Refused("a grammar holds from the first token"),
+    }
+
+    @property
+    def include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+
+def request_of(body: Options, **particular: Any) -> Request:
+    """`particular` has the fields of Request that only one of the routes sets."""
+    if body.best_of not in (1, body.n):
+        raise unsupported("best_of", "every choice that is written is returned, so use 'n'")
+    return Request(
+        body.model,
+        n=body.n,
+        max_tokens=token_limit(
+            max_completion_tokens=body.max_completion_tokens,
+            max_tokens=body.max_tokens,
+            max_new_tokens=body.max_new_tokens,
+            n_predict=body.n_predict,
+            num_predict=body.num_predict,
+        ),
+        stop=stops_of(body.stop, "stop") or stops_of(body.stop_sequences, "stop_sequences"),
+        sampling=sampling_of(body),
+        constraint=_constraint_of(body),
+        user=body.safety_identifier or body.user,
+        prompt_cache_key=body.prompt_cache_key,
+        document_cache=body.document_cache,
+        **particular,
+    )
+
+
+def _constraint_of(body: Options) -> Constraint | None:
+    outputs = body.structured_outputs or StructuredOutputs()
+    if outputs.structural_tag:
+        raise unsupported("structured_outputs.structural_tag", _FORMS)
+    space = outputs.whitespace_pattern or body.guided_whitespace_pattern
+    if outputs.disable_any_whitespace:
+        space = ""
+    return one_constraint(
+        {
+            "response_format": json_form(_schema_of(body.response_format), space),
+            "structured_outputs.json": json_form(outputs.json, space),
+            "structured_outputs.json_object": json_form(ANY_OBJECT if outputs.json_object else None, space),
+            "structured_outputs.regex": text_form("regex", outputs.regex),
+            "structured_outputs.choice": choice_form(outputs.choice),
+            "structured_outputs.grammar": text_form("grammar", outputs.grammar),
+            "guided_json": json_form(body.guided_json, space),
+            "guided_regex": text_form("regex", body.guided_regex),
+            "guided_choice": choice_form(body.guided_choice),
+            "guided_grammar": text_form("grammar", body.guided_grammar),
+            "json_schema": json_form(body.json_schema, space),
+            "grammar": text_form("grammar", body.grammar),
+            "regex": text_form("regex", body.regex),
+        }
+    )
+
+
+def _schema_of(form: ResponseFormat | None) -> Schema | None:
+    if form is None or form.type == "text":
+        return None
+    schema = form.json_schema.schema if form.json_schema else None
+    if schema is None:
+        schema = form.schema
+    if schema is None and form.type == "json_schema":
+        param = "response_format.json_schema.schema"
+        raise invalid(f"'{param}' is required.", param, "missing_required_parameter")
+    return schema or (ANY_OBJECT if form.type else None)

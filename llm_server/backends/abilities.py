@@ -62,6 +62,8 @@ class Abilities(Struct, frozen=True):
             return unsupported("prompt", "the model's engine takes text, not token ids")
         if call.toolset and not info.has_tools:
             return unsupported("tools", "the model's template has no tools")
+        if call.toolset and call.toolset.choice != "none" and call.constraint:
+            return unsupported("response_format", "the model's engine cannot combine it with its own tools")
         if call.messages and not info.has_template:
             return unsupported("messages", "the model's engine has no chat template")
         if not info.has_images and any(type(part) is not str for m in call.messages for part in m.parts):

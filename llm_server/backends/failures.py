@@ -8,7 +8,8 @@ from llm_server.errors import CONTEXT_EXCEEDED, EngineError, GatewayError, inval
 
 _OVERFLOW = re.compile(
     r"exceed_context_size|context_length_exceeded|maximum context length|maximum model length"
-    r"|exceeds (the )?(available |maximum )?context|too large to process|is too long|max_req_total_len",
+    r"|exceeds (the )?(available |maximum )?context|too large to process"
+    r"|(prompt|input) is too long|max_req_total_len",
     re.IGNORECASE,
 )
 _LOADING = re.compile(r"\b(loading|starting|not ready)\b", re.IGNORECASE)

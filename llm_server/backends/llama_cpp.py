@@ -24,7 +24,7 @@ from llm_server.backends.contract import (
 )
 from llm_server.backends.openai import Listed, Listing
 from llm_server.config import BackendConfig
-from llm_server.errors import EngineError, GatewayError, unsupported
+from llm_server.errors import EngineError, GatewayError
 from llm_server.generation import (
     Call,
     Done,
@@ -180,14 +180,6 @@ class LlamaCpp(Backend):
 
     def erase_slot(self, slot: int) -> None:
         self._act(slot, "erase", "")
-
-    def _refusal(self, call: Call) -> GatewayError | None:
-        if call.toolset and call.toolset.choice != "none":
-            if call.constraint:
-                return unsupported("response_format", "the model's engine cannot combine it with tools")
-            if call.logprobs is not None:
-                return unsupported("logprobs", "the model's engine cannot combine it with tools")
-        return None
 
     def _chat(self, call: Call) -> dict[str, Any]:
         body: dict[str, Any] = self._named | openai_request.conversation(call)

@@ -200,22 +200,14 @@ def _traits(shown: _Shown) -> _Traits:
     return _Traits(begin, "thinking" in shown.capabilities, tuple(stops))
 
 
-def _forces_tools(call: Call) -> bool:
-    """Ollama has no tool_choice, and a schema would shut out its own form of a call."""
-    choice = call.toolset.choice if call.toolset else "none"
-    return choice == "required" or (choice == "auto" and call.constraint is not None)
-
-
 def _constraint(call: Call) -> Constraint | None:
-    return (
-        tools.call_constraint(call.toolset, call.constraint)
-        if call.toolset and _forces_tools(call)
-        else call.constraint
-    )
+    required = call.toolset and call.toolset.choice == "required"
+    return tools.call_constraint(call.toolset, None) if call.toolset and required else call.constraint
 
 
 def _described(call: Call) -> Call:
-    if not (call.toolset and _forces_tools(call)):
+    """Ollama has no tool_choice, so a required call is described in the prompt and held by a schema."""
+    if not call.toolset or call.toolset.choice != "required":
         return call
     messages, text = tools.flatten(call.messages), tools.describe_tools(call.toolset)
     if messages[0].role == "system":

@@ -11,7 +11,7 @@ from llm_server.backends import failures, openai_request
 from llm_server.backends.abilities import Abilities, same_names
 from llm_server.backends.contract import BEGIN_OF_TEXT
 from llm_server.backends.openai import Listed, Listing, OpenAI
-from llm_server.errors import GatewayError, unsupported
+from llm_server.errors import GatewayError
 from llm_server.generation import Call, Constraint, EngineInfo, Image, Message, Placement, Tool, Toolset
 
 _MARKER = re.compile(r"<\S{1,60}>|\[/?[A-Z_]{2,60}\]")
@@ -84,9 +84,7 @@ class Vllm(OpenAI):
         return self._ask(_Prompt, "/detokenize", {"model": info.model, "tokens": ids}, seconds).prompt
 
     def _refusal(self, call: Call) -> GatewayError | None:
-        if call.constraint and call.toolset and call.toolset.choice != "none":
-            return unsupported("response_format", "the model's engine cannot combine it with tools")
-        return None
+        return None  # It takes every kind of constraint, on both routes.
 
     def _prompt(self, call: Call, info: EngineInfo) -> dict[str, Any]:
         body = super()._prompt(call, info)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm_server.backends import discover, framing
-from llm_server.backends.connection import Reply
+from llm_server.backends.answer import Reply
 from llm_server.config import BackendConfig
 from llm_server.errors import EngineError
 from llm_server.generation import Call, Placement, collect

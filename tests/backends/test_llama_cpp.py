@@ -198,3 +198,20 @@ def test_restart_with_other_flags_is_noticed_and_keeps_the_fingerprint(scripted,
     assert not backend.check(info)
     again = backend.probe()
     assert again == replace(info, saves_state=True) and backend.check(again)
+
+
+def test_killed_engine_cuts_the_stream_is_down_and_comes_back_as_the_same_model(variant):
+    endless = replace(FOX, max_tokens=500, sampling=Sampling(ignore_eos=True))
+    events = variant.backend.generate(endless, variant.info, Placement())
+    next(events)
+    variant.server.kill()
+    try:
+        with pytest.raises(EngineError, match="broke off"):
+            list(events)
+        with pytest.raises(EngineError) as raised:
+            variant.backend.check(variant.info)
+        assert raised.value.down
+    finally:
+        variant.server.start()
+    assert not variant.backend.check(variant.info)
+    assert variant.backend.probe() == variant.info

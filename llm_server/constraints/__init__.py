@@ -9,13 +9,13 @@ import msgspec
 
 from llm_server.constraints.automata import add_pattern
 from llm_server.constraints.envelope import answer_kind, arguments_schema, envelope
-from llm_server.constraints.forms import Exactly, Rule, Rules, either
+from llm_server.constraints.forms import EMPTY, Exactly, Rule, Rules, either
 from llm_server.constraints.gbnf_reader import read_gbnf
 from llm_server.constraints.gbnf_writer import write_gbnf
-from llm_server.constraints.json_rules import schema_rules
+from llm_server.constraints.json_rules import SPACE, schema_rules
 from llm_server.constraints.limits import MAX_SOURCE, MAX_STEPS, Budget, Recent, TooComplex, Unsupported
 from llm_server.constraints.patterns import read_pattern
-from llm_server.constraints.schema import Schema, read_schema
+from llm_server.constraints.schema import Schema, is_recursive, read_schema
 from llm_server.constraints.soundness import check_ambiguity, check_progress, without_dead_ends
 from llm_server.constraints.validation import Checker
 from llm_server.constraints.walker import Walker
@@ -164,8 +164,10 @@ def _translate(constraint: Constraint) -> str:
             rules = schema_rules(_schema(constraint), constraint.whitespace, budget, lenient=lenient)
         check_progress(rules, budget)
         rules = without_dead_ends(rules, budget)
-        if "root" in rules and (constraint.kind == "grammar" or "$defs" in _schema(constraint)):
+        if "root" in rules and constraint.kind == "grammar":
             check_ambiguity(rules)
+        elif "root" in rules and is_recursive(_schema(constraint)):
+            check_ambiguity({**rules, SPACE: EMPTY})  # whitespace would only distract the search
     if "root" not in rules:
         raise Unsupported(f"no reply can satisfy the {noun}")
     return write_gbnf(rules, budget)

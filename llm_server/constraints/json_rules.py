@@ -31,6 +31,7 @@ from llm_server.constraints.schema import Schema
 from llm_server.constraints.validation import Checker
 
 WHITESPACE = r" ?|\n[ \t]{0,20}"  # bounded, or a small model writes spaces until its tokens run out
+SPACE = "space"
 _MAX_SET = 8
 _LENIENT_STEPS = 60_000
 _UNENFORCEABLE = ("if", "contains", "dependentRequired", "dependentSchemas")
@@ -60,10 +61,11 @@ class _Builder:
         self.spelled = cache(lambda ranges: self.named(strings.spelled(ranges)))
         self.character = self.named(strings.any_character(budget))
         blank = whole(read_pattern(r"[ \t\n\r]*", budget, writing=True))
-        self.space = add_pattern(
+        self.space = Rule(SPACE)
+        self.rules[SPACE] = add_pattern(
             self.rules, series(blank, read_pattern(whitespace, budget, writing=True)), budget
         )
-        if self.space == NOTHING:
+        if self.rules[SPACE] == NOTHING:
             raise Unsupported("the whitespace pattern matches no JSON whitespace")
         self.comma = series(",", self.space)
 

@@ -1,8 +1,12 @@
 """Reads a JSON schema of any draft into one form: draft 2020-12, with every `$ref` naming a root `$defs`."""
 
+import re
 from collections.abc import Callable
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote
+
+import msgspec
 
 from llm_server.constraints.limits import MAX_DEPTH, Budget, Unsupported
 from llm_server.constraints.patterns import Irregular, read_pattern
@@ -57,6 +61,18 @@ def read_schema(document: Any, budget: Budget, *, lenient: bool = False, prefix:
     for definition in definitions.values():
         _check_descent(definition, definitions, settled)
     return {**root, "$defs": definitions} if definitions else root
+
+
+def is_recursive(schema: Schema) -> bool:
+    uses = {
+        name: re.findall(r'"#/\$defs/(\w+)"', msgspec.json.encode(definition).decode())
+        for name, definition in schema.get("$defs", {}).items()
+    }
+    try:
+        TopologicalSorter(uses).prepare()
+    except CycleError:
+        return True
+    return False
 
 
 def as_object(schema: Schema | bool) -> Schema:

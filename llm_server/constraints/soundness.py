@@ -1,7 +1,7 @@
 """Finds the rules that would make llama.cpp drop a grammar, run into a dead end or stall."""
 
-import heapq
 import math
+import random
 from collections import Counter
 from collections.abc import Callable
 
@@ -20,11 +20,13 @@ from llm_server.constraints.forms import (
     series,
 )
 from llm_server.constraints.limits import Budget, TooComplex, Unsupported
-from llm_server.constraints.walker import AFTER_OTHER, Walker
+from llm_server.constraints.walker import AFTER_OTHER, States, Walker
 
 _MAX_OPENINGS = 100_000
-_MAX_READINGS = 256
-_SEARCH_STEPS = 100_000
+_MAX_READINGS = 100
+_SEARCH_STEPS = 500_000
+_WALKS = 20
+_PATIENCE = 80  # characters for which a walk goes on while its readings do not grow
 
 
 def without_dead_ends(rules: Rules, budget: Budget) -> Rules:
@@ -91,22 +93,31 @@ def check_ambiguity(rules: Rules) -> None:
     walker = Walker(Rule("root"), Budget(_SEARCH_STEPS), rules)
     widths = [len(part.items) for body in rules.values() for part in parts(body) if isinstance(part, Either)]
     most = _MAX_READINGS + 4 * max(widths, default=0)  # many options side by side are no danger
-    todo = [(0, 0, walker.first)]
-    seen: set[frozenset[tuple[Form, int]]] = set()
+    chance = random.Random(0)
+
+    def readings(states: States) -> int:
+        return max(Counter([walker.stacks[state][0] for state in states]).values())
+
     try:
-        while todo:
-            for _, states in walker.split(walker.moves(heapq.heappop(todo)[2], AFTER_OTHER)[1]):
-                tops = Counter([walker.stacks[state][0] for state in states])
-                readings = len(states) - len(tops)
-                if readings > most:
+        for _ in range(_WALKS):
+            states, record, left = walker.first, 1, _PATIENCE
+            while left := left - 1:
+                ways = [way for _, way in walker.split(walker.moves(states, AFTER_OTHER)[1])]
+                if not ways:
+                    break
+                chance.shuffle(ways)
+                states = (
+                    max(ways, key=lambda way: (readings(way), len(way)))
+                    if chance.random() < 0.97
+                    else ways[0]
+                )
+                if readings(states) > record:
+                    record, left = readings(states), _PATIENCE
+                if record > most:
                     raise Unsupported(
                         "its options begin alike and nest, so an engine would have to follow ever more "
                         "of them at once; put what tells them apart first"
                     )
-                shape = frozenset(tops.items())
-                if shape not in seen:
-                    seen.add(shape)
-                    heapq.heappush(todo, (-readings, len(seen), states))
     except TooComplex:
         return
 

@@ -48,6 +48,8 @@ class Walker:
         self._numbers: dict[tuple[Form, int], int] = {}
         self._moves: dict[tuple[int, int], Moves] = {}
         self._pieces: dict[tuple[Ranges, ...], list[tuple[Ranges, tuple[int, ...]]]] = {}
+        self._asked: set[int] = set()
+        self._loops = 0
         self._budget = budget
         self._rules = rules or {}
         self._anything = self._push(ANYTHING, _END)
@@ -81,9 +83,7 @@ class Walker:
         ends = False
         edges: list[tuple[Ranges, int]] = []
         for state in states:
-            if (state, before) not in self._moves:
-                self._moves[state, before] = self._open(state, before)
-            may_end, ways = self._moves[state, before]
+            may_end, ways = self._moves.get((state, before)) or self._learn(state, before)
             ends |= may_end
             edges += ways
             self._budget.spend(1 + len(ways))
@@ -126,6 +126,18 @@ class Walker:
         if number == len(self.stacks):
             self.stacks.append((form, below))
         return number
+
+    def _learn(self, state: int, before: int) -> Moves:
+        if state in self._asked:  # an anchor inside a repeat has come round without reading anything
+            self._loops += 1
+            return False, []
+        loops = self._loops
+        self._asked.add(state)
+        moves = self._open(state, before)
+        self._asked.remove(state)
+        if loops == self._loops or not self._asked:
+            self._moves[state, before] = moves
+        return moves
 
     def _open(self, state: int, before: int) -> Moves:
         ends = False

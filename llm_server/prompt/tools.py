@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from llm_server.constraints import tool_constraint, verify
 from llm_server.constraints.envelope import ANSWER, CALLS, answer_kind
-from llm_server.errors import GatewayError, invalid
+from llm_server.errors import GatewayError
 from llm_server.generation import (
     Call,
     Constraint,
@@ -90,10 +90,9 @@ def read_calls(events: Iterator[Event], call: Call, work: Work) -> Iterator[Even
 
 def checked(events: Iterator[Event], call: Call, work: Work) -> Iterator[Event]:
     """Raises in place of the Finish of a reply that breaks its constraint or its `tool_choice`."""
-    answer = answer_kind(call.constraint) if call.constraint and _is_described(work) else None
-    if answer == "text" or (call.constraint is None and call.toolset is None):
+    if (call.constraint is None and call.toolset is None) or _is_described(work):
         return events
-    return _checked(events, call.constraint, call.toolset, answer)
+    return _checked(events, call.constraint, call.toolset)
 
 
 def _is_described(work: Work) -> bool:
@@ -108,16 +107,15 @@ def _read(events: Iterator[Event], constraint: Constraint) -> Iterator[Event]:
             pieces.append(event.text)
             yield from reader.feed(event)
         elif isinstance(event, Finish) and event.reason != "length":
-            _verify(constraint, "".join(pieces), event)
+            verify(constraint, "".join(pieces))
             yield Finish("tool_calls", choice=event.choice) if reader.calls else event
         else:
             yield event
 
 
 def _checked(
-    events: Iterator[Event], constraint: Constraint | None, toolset: Toolset | None, answer: str | None
+    events: Iterator[Event], constraint: Constraint | None, toolset: Toolset | None
 ) -> Iterator[Event]:
-    """`answer` is the kind of an answer taken from its envelope, which a stop string may have cut since."""
     pieces: list[str] = []
     called = False
     for event in events:
@@ -138,21 +136,8 @@ def _checked(
                 message = "The model called no tool, though 'tool_choice' requires one."
                 raise GatewayError(502, "tool_choice_violated", message)
             elif constraint:
-                text = "".join(pieces)
-                if answer:
-                    text = f'{{"{ANSWER}": {text if answer == "json" else _json(text)}}}'
-                _verify(constraint, text, event)
+                verify(constraint, "".join(pieces))
         yield event
-
-
-def _verify(constraint: Constraint, text: str, finish: Finish) -> None:
-    try:
-        verify(constraint, text)
-    except GatewayError:
-        if not finish.stop:
-            raise
-        message = f"The stop string {finish.stop!r} ended the reply before it had the required form."
-        raise invalid(message, "stop", "constraint_cut_short") from None
 
 
 def _json(value: Any) -> str:
@@ -176,5 +161,6 @@ def _defused(text: str) -> str:
 def _joined(parts: Sequence[str | Image]) -> tuple[str | Image, ...]:
     joined: list[str | Image] = []
     for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
-        joined += ["".join(map(str, run))] if is_text else run
+        items = list(run)
+        joined += ["".join(map(str, items))] if is_text else items
     return tuple(joined)

@@ -47,7 +47,7 @@ services:
     image: valkey/valkey:9
     restart: unless-stopped
     command: >-
-      valkey-server --port 6379 --dir /data --save ""
+      valkey-server --port 6379 --protected-mode no --dir /data --save ""
       --appendonly yes --appendfsync everysec --maxmemory-policy noeviction
     volumes:
       - redis:/data

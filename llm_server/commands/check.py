@@ -85,10 +85,13 @@ def _backend(label: str, backend: BackendConfig) -> Iterator[Finding]:
     from llm_server.backends import discover
 
     try:
-        _, info = discover(backend)
+        engine, info = discover(backend)
     except GatewayError as error:
         yield "FAILED", f"{label}: {error.detail if isinstance(error, EngineError) else error.message}"
         return
+    engine.close()
     yield "ok", f"{label}: {info.kind}, {info.slots} slots of {info.context} tokens"
+    for assumption in engine.assumptions.values():
+        yield "warning", f"{label}: {assumption}"
     if backend.state_dir and not os.access(backend.state_dir, os.R_OK | os.W_OK):
         yield "warning", f"{label}: state_dir {backend.state_dir} cannot be read and written here"

@@ -42,7 +42,8 @@ def borrowed_redis(server: ServerConfig) -> Iterator[None]:
     with folder.lock(
         unless=lambda: folder.serve_pid() and redis_reply(server.socket_path) == b"+PONG"
     ) as lock:
-        _make_private(server.socket_path.parent)
+        if lock is not None:
+            _make_private(server.socket_path.parent)
         if lock is None or redis_reply(server.socket_path):
             yield
             return

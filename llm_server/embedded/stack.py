@@ -7,7 +7,6 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import msgspec
 
@@ -32,11 +31,10 @@ def run(config: Config, reload: Callable[[], Config], announce: Callable[[str], 
         folder.serving() as lock,
         listener.bind(config.server) as bound,
         Supervisor(lock) as supervisor,
-        suppress(Stopping),
     ):
         stack = _Stack(supervisor, folder, bound)
-        stack.start(config)
         try:
+            stack.start(config)
             announce(listener.url(*listener.local_address(bound)))
             while supervisor.wait(lambda: signal.SIGHUP in supervisor.signals, interval=0.5):
                 supervisor.signals.discard(signal.SIGHUP)
@@ -93,7 +91,7 @@ class _Stack:
         self._engines.retire(config.limits.max_generation_seconds)
 
     def drain(self, seconds: float) -> None:
-        if signal.SIGINT not in self._supervisor.signals:
+        if self._web.running and signal.SIGINT not in self._supervisor.signals:
             log.info("Finishing the requests in progress, for up to %g s", seconds)
         self._bound.close()
         deadline = time.monotonic() + seconds

@@ -122,7 +122,7 @@ def test_redis_with_password_and_tls(tmp_path, engine):
             assert not any("s3cr" in " ".join(part.cmdline()) for part in serve.descendants())
         assert "s3cr" not in serve.output()
 
-        wrong = redis.url.replace("word", "typo")
+        wrong = redis.url.replace("word@", "typo@")
         failed = llm_server("serve", "--data-dir", serve.data, "--port", 0, "--redis-url", wrong, status=1)
         assert "Redis at rediss://127.0.0.1" in failed.stderr and "password" in failed.stderr
         assert "s3cr" not in failed.stderr

@@ -24,10 +24,11 @@ ONE_THREAD = {"LLAMA_ARG_THREADS": "1"}
 def install_wheel(folder):
     """Into a new environment that borrows our libraries, but cannot see the checkout."""
     source = folder / "source"
-    for package in ("llm_server", "workers"):
-        shutil.copytree(CHECKOUT / package, source / package)
-    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(CHECKOUT / name, source)
+    source.mkdir()
+    # Only what the Dockerfile copies, which shows that those files are enough.
+    for name in " ".join(re.findall(r"(?m)^COPY (.*) \S+$", (CHECKOUT / "Dockerfile").read_text())).split():
+        assert f"!{name}" in (CHECKOUT / ".dockerignore").read_text().split()
+        (shutil.copytree if (CHECKOUT / name).is_dir() else shutil.copy)(CHECKOUT / name, source / name)
     subprocess.run(
         [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, source], check=True
     )

@@ -25,7 +25,7 @@ class Function(Struct):
 
 
 class ChatTool(Struct):
-    type: str = "function"
+    type: str | None = None
     function: Function | None = None
 
 
@@ -62,6 +62,7 @@ class ChatBody(Options, kw_only=True):
         "audio": Refused(_TEXT_ONLY),
         "modalities": Refused(_TEXT_ONLY, (["text"],)),
         "web_search_options": Refused("this server has no web search"),
+        "moderation": Refused("this server has no moderation model"),
         "verbosity": Refused("ask for a shorter or longer answer in a message", ("medium",)),
         "chat_template": Refused(_TEMPLATE),
         "add_generation_prompt": Refused(_TEMPLATE, (True,)),
@@ -100,7 +101,7 @@ def _toolset(body: ChatBody) -> Toolset | None:
 
 
 def _tool(given: ChatTool, param: str) -> Tool:
-    if given.type != "function":
+    if given.type and given.type != "function":
         raise unsupported(param, f"the only type of tool here is 'function', not {given.type[:40]!r}")
     if not (function := given.function):
         raise invalid(f"'{param}.function' is required.", f"{param}.function", "missing_required_parameter")

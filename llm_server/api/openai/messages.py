@@ -27,7 +27,7 @@ class ImageUrl(Struct, gc=False):
 
 
 class Part(Struct, gc=False):
-    type: str = "text"
+    type: str
     text: str | None = None
     refusal: str | None = None
     image_url: ImageUrl | str | None = None
@@ -50,9 +50,9 @@ class ChatMessage(Struct, gc=False):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
-    tool_calls: tuple[PastCall, ...] | None = None
+    tool_calls: tuple[PastCall, ...] | Literal[""] | None = None
     tool_call_id: str | None = None
-    function_call: Called | None = None
+    function_call: Called | Literal[""] | None = None
     audio: Any = None
 
 
@@ -95,7 +95,7 @@ def _calls(message: ChatMessage, index: int) -> tuple[ToolCall, ...]:
     if not message.tool_calls and message.function_call == Called():
         return ()
     calls = []
-    for number, call in paced(message.tool_calls or [PastCall(function=message.function_call)]):
+    for number, call in paced(message.tool_calls or [PastCall(function=message.function_call or None)]):
         if not call.function or not call.function.name:
             field = f"tool_calls[{number}].function" if message.tool_calls else "function_call"
             param = f"messages[{index}].{field}.name"

@@ -25,5 +25,6 @@ def model_entry(catalog: Catalog, shown: str, name: str) -> dict[str, Any]:
         "display_name": shown,
         "created_at": "1970-01-01T00:00:00Z",
         "max_input_tokens": context,
+        "lifecycle": "active",
         "max_tokens": model.config.max_output_tokens or context,
     }

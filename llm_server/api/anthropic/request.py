@@ -1,0 +1,134 @@
+"""The body of /v1/messages and of count_tokens."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from llm_server.api.anthropic.blocks import Content, Turn, marks_cache, messages_of, system_messages
+from llm_server.api.fields.forms import ANY_OBJECT, json_form, one_constraint, toolset_of
+from llm_server.api.fields.reading import Refused
+from llm_server.api.fields.sampling import SamplerFields, sampling_of, stops_of, token_limit
+from llm_server.errors import invalid, unsupported
+from llm_server.generation import Constraint, Request, Tool, Toolset
+
+_HOSTED = "this server runs no tools of its own"
+
+
+class ToolEntry(Struct):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    cache_control: dict[str, Any] | None = None
+
+
+class ToolChoice(Struct, frozen=True):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Struct, frozen=True):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    budget_tokens: int | None = None
+
+
+class OutputFormat(Struct):
+    type: Literal["json_schema"] = "json_schema"
+    schema: dict[str, Any] | None = None
+
+
+class OutputConfig(Struct, frozen=True):
+    effort: Literal["low", "medium", "high", "xhigh", "max", ""] | None = None
+    format: OutputFormat | None = None
+
+
+class Metadata(Struct, frozen=True):
+    user_id: str | None = None
+
+
+class MessagesBody(SamplerFields, kw_only=True):
+    messages: list[Turn]
+    model: str = ""
+    system: Content = ""
+    max_tokens: int | None = None
+    stream: bool = False
+    stop_sequences: str | list[str | None] = ""
+    tools: tuple[ToolEntry, ...] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+    metadata: Metadata = Metadata()
+    cache_control: dict[str, Any] | None = None
+    document_cache: str = ""
+
+    refused: ClassVar[Mapping[str, Refused]] = {
+        **SamplerFields.refused,
+        "mcp_servers": Refused(_HOSTED),
+        "container": Refused(_HOSTED),
+    }
+
+    @property
+    def warms_only(self) -> bool:
+        """Whether the prompt is to be read and kept, with no reply."""
+        return self.max_tokens == 0 and not self.stream
+
+
+def messages_request(body: MessagesBody) -> Request:
+    constraints = {
+        "output_config.format": _form(body.output_config.format),
+        "output_format": _form(body.output_format),
+    }
+    return Request(
+        body.model,
+        messages=(*system_messages(body.system), *messages_of(body.messages)),
+        max_tokens=1 if body.warms_only else token_limit(max_tokens=body.max_tokens),
+        stop=stops_of(body.stop_sequences, "stop_sequences"),
+        sampling=sampling_of(body),
+        constraint=one_constraint(constraints),
+        toolset=_toolset(body),
+        reasoning_effort=_effort(body),
+        user=body.metadata.user_id or "",
+        prompt_cache_key="cache_control" if _asks_to_cache(body) else "",
+        document_cache=body.document_cache,
+    )
+
+
+def _form(given: OutputFormat | None) -> Constraint | None:
+    return json_form(given.schema or ANY_OBJECT) if given else None
+
+
+def _toolset(body: MessagesBody) -> Toolset | None:
+    tools = []
+    for index, entry in enumerate(body.tools):
+        if entry.type and entry.type != "custom":
+            raise unsupported(f"tools[{index}]", f"{_HOSTED}, and does not know {entry.type[:60]!r}")
+        tools.append(Tool(entry.name, entry.description or "", entry.input_schema or {}))
+    choice = body.tool_choice
+    parallel = not choice.disable_parallel_tool_use
+    if choice.type == "auto" or choice.type == "none":
+        return toolset_of(tools, choice.type, parallel=parallel)
+    if choice.type == "any":
+        return toolset_of(tools, "required", parallel=parallel)
+    if not choice.name:
+        raise invalid("'tool_choice.name' is required.", "tool_choice.name", "missing_required_parameter")
+    return toolset_of(tools, "required", choice.name, parallel)
+
+
+def _effort(body: MessagesBody) -> str:
+    """Engines take a level and no budget."""
+    if body.thinking.type == "disabled":
+        return "none"
+    budget = body.thinking.budget_tokens or 4096
+    return body.output_config.effort or ("low" if budget < 4096 else "medium" if budget < 16384 else "high")
+
+
+def _asks_to_cache(body: MessagesBody) -> bool:
+    return (
+        bool(body.cache_control)
+        or marks_cache(body.system)
+        or any(tool.cache_control for tool in body.tools)
+        or any(marks_cache(turn.content) for turn in body.messages)
+    )

@@ -107,7 +107,7 @@ class LlamaCpp(Backend):
     def probe(self) -> EngineInfo:
         props, listed = self._describe()
         info = self._outline(props, listed)
-        counts = self._glance(_Answer, "/tokenize", self._named | {"content": "a"}) is not None
+        counts = bool(self._read_back("a", False))
         if counts and info.fingerprint not in self._control:
             size = (listed.meta or {}).get("n_vocab", 0)
             found = llama_vocabulary.control_tokens(size, self._read_back, self._spell)
@@ -205,12 +205,13 @@ class LlamaCpp(Backend):
             self._doubled[key] = len(ids) > 1 and ids[0] == ids[1]
         return prompt.removeprefix(first) if self._doubled[key] else prompt
 
-    def _tokenize(self, text: str, *, parse: bool = True, begin: bool = True) -> list[int]:
-        body = self._named | {"content": text, "parse_special": parse, "add_special": begin}
+    def _tokenize(self, text: str) -> list[int]:
+        body = self._named | {"content": text, "add_special": True}
         return self._ask(_Answer, "/tokenize", body, self.config.silence_seconds).tokens
 
     def _read_back(self, text: str, parse: bool) -> list[int]:
-        return self._tokenize(text, parse=parse, begin=False)
+        answer = self._glance(_Answer, "/tokenize", self._named | {"content": text, "parse_special": parse})
+        return answer.tokens if answer else []
 
     def _spell(self, ids: list[int]) -> str:
         answer = self._glance(_Answer, "/detokenize", self._named | {"tokens": ids})

@@ -1,6 +1,6 @@
 r"""Rewrites a constraint as a schema that Ollama can turn into a grammar.
 
-Its runner crashes, for all its users, on a grammar that it cannot parse. Its converter writes one for a
+Ollama crashes, for all its users, on a grammar that it cannot parse. Its converter writes one for a
 pattern with `\d`, for a count above 2,000, for extra properties beside non-ASCII names, and for a schema
 whose grammar outgrows a fixed buffer. So only known forms are passed on. A keyword that the converter
 would ignore is left out; the reply is checked against the whole schema afterwards.
@@ -58,7 +58,9 @@ class _Writer:
             return {"$ref": schema["$ref"]}
         if "const" in schema or schema.get("enum"):
             values = [schema["const"]] if "const" in schema else schema["enum"]
-            self._grow(3 * len(json.dumps(values)))
+            self._grow(3 * len(spelled := json.dumps(values)))
+            if '"$ref":' in spelled:
+                raise Unsupported("a property named '$ref'")
             return {"enum": values}
         for key in ("anyOf", "oneOf", "allOf"):
             if key == "allOf" and len(schema.get(key, ())) > 1:
@@ -81,6 +83,8 @@ class _Writer:
         required, others = schema.get("required", []), schema.get("additionalProperties", True)
         properties = schema.get("properties", {})
         properties = properties | {name: others for name in required if name not in properties}
+        if "$ref" in properties:
+            raise Unsupported("a property named '$ref'")
         if not properties and others is not False:
             return {} if others is True else {"additionalProperties": self.schema(others, path + 20)}
         safe = {

@@ -45,6 +45,7 @@ class OpenAI(Backend):
         token_prompts=True,
     )
     assumed_slots: ClassVar[int] = 1
+    mute_when_busy: ClassVar[bool] = True  # Some servers answer nothing else while they generate.
 
     def recognises(self) -> bool:
         return True  # The last resort: its probe says what is wrong with any other server.
@@ -68,8 +69,8 @@ class OpenAI(Backend):
         try:
             listed = self._listed()
         except EngineError as error:
-            if error.code in ("engine_timeout", "engine_busy"):
-                return True  # Some servers answer nothing else while they generate.
+            if error.code == "engine_busy" or (error.code == "engine_timeout" and self.mute_when_busy):
+                return True
             raise
         return self._fingerprint(listed) == info.fingerprint and self._context(listed) == info.context
 
@@ -144,7 +145,7 @@ class OpenAI(Backend):
 
     def _unlisted(self) -> Listing:
         status, body = self._exchange("/v1/models")
-        if status not in (200, 400, 404, 405):
+        if status in (401, 403) or status >= 500:
             raise self._failure(status, body)
         return Listing([])
 

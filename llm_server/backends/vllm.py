@@ -43,6 +43,7 @@ class Vllm(OpenAI):
         token_prompts=True,
     )
     assumed_slots = 16  # It batches hundreds, but what waits inside it is out of the fair order.
+    mute_when_busy = False
 
     def recognises(self) -> bool:
         listing = self._glance(Listing, "/v1/models")

@@ -113,15 +113,15 @@ def test_wait_for_the_first_token_has_a_limit_of_its_own(scripted):
         next(events)
 
 
-def test_frozen_llama_server_is_down_but_a_plain_server_may_be_only_busy(scripted):
-    engine, backend, info = scripted("openai")
+@pytest.mark.parametrize("kind", KINDS)
+def test_frozen_engine_fails_its_check_but_a_plain_server_may_be_only_busy(scripted, kind):
+    engine, backend, info = scripted(kind)
     engine.fault = "frozen"
-    assert impatient(backend).check(info)
-    engine, backend, info = scripted("llama.cpp")
-    engine.fault = "frozen"
-    with pytest.raises(EngineError) as raised:
-        impatient(backend).check(info)
-    assert raised.value.down
+    if kind == "openai":
+        assert impatient(backend).check(info)
+    else:
+        with pytest.raises(EngineError, match=r"in time|cannot be reached"):
+            impatient(backend).check(info)
 
 
 def test_engine_killed_mid_stream_is_an_error():

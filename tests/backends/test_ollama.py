@@ -48,7 +48,7 @@ def run(backend, info, call):
 
 
 @pytest.mark.parametrize("schema", AWKWARD.values(), ids=AWKWARD)
-def test_schema_that_would_crash_the_runner_is_rewritten(ollama, schema):
+def test_schema_that_would_crash_it_is_rewritten(ollama, schema):
     constraint = Constraint("json", json.dumps(schema))
     choice = run(
         *ollama, Call(prompt="JSON:", max_tokens=12, sampling=GREEDY, constraint=constraint)
@@ -64,6 +64,7 @@ def test_schema_that_would_crash_the_runner_is_rewritten(ollama, schema):
         text(pattern="^(a*)*$"),
         text(pattern="^(?=a).$"),
         text(minLength=3000),
+        record(**{"$ref": text()}),
         {"allOf": [record(), record()]},
     ],
 )

@@ -1,6 +1,6 @@
 """HTTP/1.1 to one engine, on plain sockets.
 
-urllib3 takes about twice the CPU for each request and token (benchmarks/engine_link.py), and cannot change
+urllib3 takes more CPU for each request and each token (benchmarks/engine_link.py), and cannot change
 its time limit between a stream's first token and the rest. Proxy variables and redirects are ignored.
 """
 

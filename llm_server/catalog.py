@@ -8,7 +8,7 @@ from msgspec import Struct
 from llm_server import backends
 from llm_server.backends.contract import Backend
 from llm_server.config import Config, ModelConfig
-from llm_server.errors import EngineError, GatewayError, not_found
+from llm_server.errors import EngineError, not_found
 from llm_server.generation import Call, EngineInfo, Work
 from llm_server.store.accounts import Account
 from llm_server.store.presence import Presence
@@ -40,8 +40,10 @@ class Model(Struct, frozen=True):
         return self._count if self.counters else None
 
     def _count(self, call: Call) -> int:
-        failure: GatewayError = no_backend()
+        failure = EngineError(503, "no_backend", "No engine that can count this prompt is up.")
         for engine in self.counters[:]:
+            if engine.backend.refusal(Work((call,)), engine.info):
+                continue
             try:
                 return engine.backend.count(call, engine.info)
             except EngineError as error:

@@ -116,6 +116,7 @@ class Request(Value, frozen=True):
     constraint: Constraint | None = None
     toolset: Toolset | None = None
     reasoning_effort: str = ""  # "none" switches thinking off
+    keep_all: bool = False  # refuse it rather than trim it
     user: str = ""
     prompt_cache_key: str = ""
     document_cache: str = ""

@@ -13,7 +13,7 @@ from llm_server.store.inbox import FAILURE, LAST_EVENTS, Ticket
 from llm_server.store.presence import Presence
 from llm_server.store.queue import Admitted, Failure
 
-SQUEEZES = 3  # how often a prompt is cut further for an engine that cannot count
+SQUEEZES = 5  # how often a prompt is cut further for an engine that cannot count
 
 _decode_events = msgspec.json.Decoder(list[Event]).decode
 

@@ -72,7 +72,7 @@ def start_gateway(tmp_path, redis_url):
 
 @pytest.fixture(scope="session")
 def real_gateway(tmp_path_factory, redis_url):
-    """A gateway on a real llama-server with the starter model, as "chat" and, in that format, as "instruct"."""
+    """A gateway on a real llama-server with the starter model, as "chat" and as "instruct"."""
     folder = tmp_path_factory.mktemp("real")
     with llama_server(folder, args=["--embeddings", "--pooling", "mean"]) as engine:
         backends = [{"url": engine.url, "state_dir": str(engine.state_dir)}]

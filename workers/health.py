@@ -9,7 +9,7 @@ from llm_server.config import BackendConfig, Config
 from llm_server.errors import EngineError
 from llm_server.generation import EngineInfo
 from llm_server.store.connection import Store, StoreError
-from llm_server.store.health import report_down, report_up
+from llm_server.store.health import forget_holds, report_down, report_up
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ class Engine:
         self.store = store
         self._known: tuple[Backend, EngineInfo] | None = None
         self._problem: str | None = "not yet seen"
+        self._restarted = False
         self._wake = Event()
 
     @property
@@ -45,6 +46,7 @@ class Engine:
             known = self._known
             if self._problem or not known or known[0].config != self.settings or not known[0].check(known[1]):
                 self._known = discover(self.settings)
+                self._restarted = known is not None
         except EngineError as error:
             if error.detail != self._problem:
                 log.warning("%s is down: %s", self.settings.root, error.detail)
@@ -63,6 +65,9 @@ class Engine:
 
     def report(self) -> None:
         try:
+            if self._restarted:
+                forget_holds(self.store, self.id)
+                self._restarted = False
             if self._problem:
                 self.needed = report_down(self.store, self.id, self._problem)
             else:

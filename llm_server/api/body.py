@@ -1,7 +1,6 @@
 """JSON in and out, within the stated limits."""
 
 import re
-import time
 from itertools import accumulate
 from typing import TypeVar
 
@@ -9,6 +8,7 @@ import msgspec
 from flask import Response
 
 from llm_server.errors import GatewayError, invalid
+from llm_server.prompt.pacing import give_way
 
 T = TypeVar("T")
 
@@ -27,7 +27,8 @@ def decode(data: bytes, shape: type[T], max_depth: int) -> T:
     except msgspec.ValidationError as error:
         raise misfit(error) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise invalid(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+        cause = str(error).replace("unexpected end of hex escape", "a \\u escape is half of a surrogate pair")
+        raise invalid(f"The body is not valid JSON: {cause}.", code="invalid_json") from None
 
 
 def misfit(error: msgspec.ValidationError, under: str = "") -> GatewayError:
@@ -56,5 +57,6 @@ def _deeper_than(data: bytes, limit: int) -> bool:
         if max(accumulate(steps, initial=depth)) > limit:
             return True
         depth, inside = depth + sum(steps), (inside + len(runs) - 1) % 2
-        time.sleep(0)  # other users' streams run here
+        if len(marks) > _STRETCH:
+            give_way()
     return False

@@ -45,7 +45,7 @@ class Exchange:
         self.caller: Caller | None = None
         self.reply: Reply | None = None
         self.error: GatewayError | None = None
-        self._counted = False
+        self._counted = self._detached = False
         self._started = time.monotonic()
         self._watcher: Any = None
 
@@ -92,13 +92,19 @@ class Exchange:
             raise GatewayError(408, "body_incomplete", "The body did not arrive whole, or in time.") from None
         return decode(data, shape, limits.max_json_depth)
 
-    def submit(self, request: Request, *, stream: bool = False) -> Reply:
-        """Send a request on its way. Its reply is closed when this exchange ends or its client leaves."""
+    def submit(self, request: Request, *, stream: bool = False, detached: bool = False) -> Reply:
+        """Send a request on its way. Its reply is closed when this exchange ends or its client leaves.
+
+        A `detached` one may wait a long time, and closing it is left to the caller.
+        """
         assert self.caller, "authenticate comes first"
         directives = self.environ.get("HTTP_CACHE_CONTROL", "").lower()
         delivery = Delivery(self.id, stream, "no-cache" not in directives, "no-store" not in directives)
-        self.reply = self.pipeline.submit(request, self.caller, delivery)
-        if self.reply.admitted.cache != "hit" and (client := self.environ.get("gunicorn.socket")):
+        if detached:
+            delivery = msgspec.structs.replace(delivery, patient=True)
+        self.reply, self._detached = self.pipeline.submit(request, self.caller, delivery), detached
+        client = self.environ.get("gunicorn.socket")
+        if client and not detached and self.reply.admitted.cache != "hit":
             # A socket that closes becomes readable, so one that waits costs no polling.
             self._watcher = gevent.get_hub().loop.io(client.fileno(), 1)
             self._watcher.start(self._readable, client)
@@ -107,7 +113,7 @@ class Exchange:
     def close(self) -> None:
         self._stop_watching()
         reply = self.reply
-        if reply and reply.close() and not self.error:
+        if reply and not self._detached and reply.close() and not self.error:
             self.error = client_left()
         status, code = (self.error.status, self.error.code) if self.error else (self.status, "")
         account, key = "", ""

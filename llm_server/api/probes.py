@@ -6,7 +6,7 @@ from llm_server.api.body import json_response
 from llm_server.api.exchange import current
 from llm_server.errors import GatewayError
 from llm_server.store.queue import no_backend
-from llm_server.store.status import public_status
+from llm_server.store.status import check_room, public_status
 
 blueprint = Blueprint("probes", __name__)
 
@@ -20,6 +20,7 @@ def healthz() -> Response:
 def readyz() -> Response:
     pipeline = current().pipeline
     pipeline.presence.check()
+    check_room(pipeline.store)
     status = public_status(pipeline.store, pipeline.config)
     if not status.workers:
         raise GatewayError(503, "no_worker", "No worker is running.", retry_after=2)

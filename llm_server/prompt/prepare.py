@@ -50,7 +50,8 @@ def prepare(
     if fixed > HOPELESS * target.context:
         raise too_long("the system prompt and tools take", Size(fixed, fixed, fixed), target.context, "tools")
     render = Renderer(request, target)
-    fitted = _fit(messages, fixed, render, meter, target, wanted, model.overflow == "trim")
+    may_trim = model.overflow == "trim" and not request.keep_all
+    fitted = _fit(messages, fixed, render, meter, target, wanted, may_trim)
     call, most = _with_limit(fitted.call, fitted.size, target, wanted)
     work = Work((call,), n=request.n, instruct=target.instruct, described_tools=render.described, stop=stop)
     return Prepared(work, len(messages) - fitted.kept, fitted.size.tokens, most)

@@ -31,7 +31,11 @@ class Renderer:
         self._description = ""
         self._native = self.described = None
         toolset = request.toolset
-        if toolset and target.native_tools:
+        # No engine holds a reply to a form and to its own tool calls at once; a described call can.
+        self._plain = not target.native_tools or bool(
+            toolset and toolset.choice != "none" and request.constraint
+        )
+        if toolset and not self._plain:
             self._native = target.escaper.toolset(toolset)
         elif toolset:
             self.described = toolset
@@ -42,11 +46,9 @@ class Renderer:
     def __call__(self, messages: Sequence[Message]) -> Call:
         target, request = self._target, self._request
         messages = target.escaper.messages(messages)
-        if not target.native_tools and (
-            self.described or any(m.tool_calls or m.role == "tool" for m in messages)
-        ):
+        if self._plain and (self.described or any(m.tool_calls or m.role == "tool" for m in messages)):
             # Results become user turns, and templates with no tools often insist that turns alternate.
-            messages = _runs_merged(flatten(messages), "user")
+            messages = _runs_merged(flatten(messages, remind=bool(self._description)), "user")
         if self._description:
             leading = sum(1 for _ in itertools.takewhile(_is_system, messages))
             if leading:

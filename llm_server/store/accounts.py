@@ -130,7 +130,7 @@ class Accounts:
         for key in self._keys_of(name):
             self._delete(key)
         cancel_account(self._store, name)
-        with self._redis.pipeline() as pipe:
+        with self._redis.pipeline(transaction=False) as pipe:
             pipe.delete(self._names.account + name, self._names.limits + name)
             pipe.zrem(self._names.accounts, name)
             pipe.execute()
@@ -146,7 +146,8 @@ class Accounts:
 
     def _delete(self, key: KeyRecord) -> None:
         if hashed := self._redis.hget(self._names.key_ids, key.id):
-            with self._redis.pipeline() as pipe:
+            # A full Redis refuses any transaction, and revoking must work then most of all.
+            with self._redis.pipeline(transaction=False) as pipe:
                 pipe.delete(self._names.key + hashed.decode())
                 pipe.hdel(self._names.key_ids, key.id)
                 pipe.srem(self._names.account_keys + key.account, key.id)

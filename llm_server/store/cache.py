@@ -15,6 +15,6 @@ def clear_cache(store: Store, account: str = "") -> int:
 
 def cache_size(store: Store) -> tuple[int, int]:
     """Entries and bytes."""
-    with store.redis.pipeline() as pipe:
+    with store.redis.pipeline(transaction=False) as pipe:
         entries, size = pipe.zcard(store.names.cache_used).hget(store.names.cache_sizes, "total").execute()
     return entries, int(size or 0)

@@ -22,3 +22,8 @@ def set_drained(store: Store, backend: str, drained: bool) -> None:
         store.redis.hset(store.names.backend + backend, "drained", 1)
     else:
         store.redis.hdel(store.names.backend + backend, "drained")
+
+
+def forget_holds(store: Store, backend: str) -> None:
+    """The engine has restarted, so its slots are empty."""
+    store.redis.delete(store.names.holds + backend)

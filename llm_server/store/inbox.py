@@ -62,6 +62,7 @@ class Inbox:
     def reset(self) -> None:
         """Give up a subscription that has gone silent."""
         if self.web:
+            log.warning("lost the subscription to Redis: it does not answer")
             self._reader.kill()
             self._reader = gevent.spawn(self._run)
 

@@ -49,3 +49,8 @@ def public_status(store: Store, config: Config) -> Status:
         models=models,
         queue=QueueStatus(waiting, running, max((model.estimated_wait_sec for model in models), default=0)),
     )
+
+
+def check_room(store: Store) -> None:
+    """Raises if Redis is out of memory, since it then admits no request."""
+    store.run("room")

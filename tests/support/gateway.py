@@ -3,6 +3,7 @@
 import json
 import secrets
 import signal
+import socket
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -144,6 +145,17 @@ class Gateway:
             "/v1/chat/completions", body, key=key, headers=headers, web=web, stream=bool(fields.get("stream"))
         )
 
+    def raw_chat(self, **fields):
+        """Send a chat request on a bare socket, for a client that leaves or never reads."""
+        body = json.dumps({"model": "chat", "messages": [{"role": "user", "content": "Hi"}]} | fields)
+        head = f"Host: x\r\nAuthorization: Bearer {self.key}\r\nContent-Length: {len(body)}"
+        client = self.connect()
+        client.sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        return client
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])), timeout=30)
+
     def reload(self, **settings):
         """Change the file and send SIGHUP. The caller waits for what it expects to change."""
         self._write(settings)
@@ -154,21 +166,7 @@ class Gateway:
         return self.store.redis.zcard(self.store.names.waiting)
 
     def leftovers(self):
-        """All that Redis still holds of jobs, slots and counts. Empty once every request has ended."""
-        names, redis = self.store.names, self.store.redis
-        patterns = [getattr(names, name) for name in _TRANSIENT]
-        left = [key for each in patterns for key in redis.keys(each + "*" * each.endswith(":"))]
-        for key in redis.keys(names.load + "*") + redis.keys(names.pool + "*"):
-            counts = (b"jobs", b"running", b"waiting", b"queued", b"depth")
-            left += [
-                key + b" " + field
-                for field, value in redis.hgetall(key).items()
-                if field.split(b"|")[0] in counts and value != b"0"
-            ]
-        for backend in self.config.backends:
-            if redis.zcard(names.free + backend) != int(redis.hget(names.backend + backend, "slots") or 0):
-                left.append(f"a slot of {backend}".encode())
-        return left
+        return leftovers(self.store, self.config.backends)
 
     def wait_idle(self, timeout=20):
         try:
@@ -193,6 +191,24 @@ class Gateway:
         return Part(
             command, self.folder / f"{role}-{number}.log", url, lambda: not url or answers(f"{url}/healthz")
         )
+
+
+def leftovers(store, backends):
+    """All that Redis still holds of jobs, slots and counts. Empty once every request has ended."""
+    names, redis = store.names, store.redis
+    patterns = [getattr(names, name) for name in _TRANSIENT]
+    left = [key for each in patterns for key in redis.keys(each + "*" * each.endswith(":"))]
+    for key in redis.keys(names.load + "*") + redis.keys(names.pool + "*"):
+        counts = (b"jobs", b"running", b"waiting", b"queued", b"depth")
+        left += [
+            key + b" " + field
+            for field, value in redis.hgetall(key).items()
+            if field.split(b"|")[0] in counts and value != b"0"
+        ]
+    for backend in backends:
+        if redis.zcard(names.free + backend) != int(redis.hget(names.backend + backend, "slots") or 0):
+            left.append(f"a slot of {backend}".encode())
+    return left
 
 
 def backend_of(engine):

@@ -16,17 +16,19 @@ local function backends_for(line)
   return backends
 end
 
--- Each backend's free slots, the longest idle first. A hold is "scope tokens digest digest ...".
+-- The backends' free slots. A hold is "scope tokens digest digest ...".
 local function free_slots(backends)
   local slots = {}
   for _, backend in ipairs(backends) do
-    local free = call('ZRANGE', K.free .. backend, 0, -1)
-    local spare = #free
-    if spare > SCAN then free = { free[1], unpack(free, spare - SCAN + 2) } end
-    if spare > 0 then
+    local oldest = call('ZRANGE', K.free .. backend, 0, 0, 'WITHSCORES')
+    if oldest[1] then
+      local free = call('ZRANGE', K.free .. backend, -SCAN, -1)
+      free[1] = oldest[1]
+      local busy = call('HLEN', K.busy .. backend)
+      local load = busy > 0 and busy / (busy + call('ZCARD', K.free .. backend)) or 0
       for i, hold in ipairs(call('HMGET', K.holds .. backend, unpack(free))) do
         slots[#slots + 1] = {
-          backend = backend, number = free[i], spare = spare,
+          backend = backend, number = free[i], load = load, since = i == 1 and tonumber(oldest[2]) or math.huge,
           hold = hold or '', held = hold and tonumber(string.match(hold, '^%w+ (%d+)')) or 0,
         }
       end
@@ -36,24 +38,23 @@ local function free_slots(backends)
 end
 
 -- The slot that holds the most of a job's prefixes ("digest:tokens ...", longest first), and how much.
--- A short match is not worth evicting a long prompt for. Failing a match, the emptiest backend wins.
+-- A short match is not worth evicting a long prompt for. Failing a match, it is the slot that has been
+-- idle longest on the least loaded backend.
 local function best_slot(job, slots)
-  local best, gain = slots[1], 0
-  for _, slot in ipairs(slots) do
-    if slot.spare > best.spare then best = slot end
-  end
+  local best
   for digest, tokens in string.gmatch(job.prefixes, '(%w+):(%d+)') do
     tokens = tonumber(tokens)
     for _, slot in ipairs(slots) do
       if (tokens >= WORTH or tokens * 2 >= slot.held) and string.find(slot.hold, digest, 1, true) then
-        if gain == 0 or slot.spare > best.spare or (slot.spare == best.spare and slot.held < best.held) then
-          best, gain = slot, tokens
-        end
+        if not best or slot.load < best.load or (slot.load == best.load and slot.held < best.held) then best = slot end
       end
     end
-    if gain > 0 then break end
+    if best then return best, tokens end
   end
-  return best, gain
+  for _, slot in ipairs(slots) do
+    if not best or slot.load < best.load or (slot.load == best.load and slot.since < best.since) then best = slot end
+  end
+  return best, 0
 end
 
 -- Lease a slot to a job and hand the job to its backend's RQ queue. The charge is settled at the end.

@@ -145,7 +145,7 @@ def _grammar(constraint: Constraint) -> str:
 
 
 def _translate(constraint: Constraint) -> str:
-    noun, budget = _NOUNS[constraint.kind], Budget()
+    noun, budget = _NOUNS[constraint.kind], Budget(MAX_STEPS + 2 * len(constraint.source))
     if len(constraint.source) > MAX_SOURCE:
         raise Unsupported(f"a {noun} may have at most {MAX_SOURCE:,} characters")
     rules: Rules = {}

@@ -9,7 +9,7 @@ MAX_SOURCE = 1_000_000  # characters of a schema, a grammar, the choices or all 
 MAX_PATTERN = 50_000  # characters
 MAX_DEPTH = 64  # of groups or schemas inside one another
 MAX_STATES = 10_000  # of one pattern, about one for each character that it counts
-MAX_STEPS = 1_000_000  # of one translation or check; a step takes about a microsecond
+MAX_STEPS = 1_000_000  # of one translation or check, and more for a long input; each takes about 1 us
 _STEPS_PER_TURN = 2_000
 
 T = TypeVar("T")

@@ -196,7 +196,7 @@ class _Reader:
         if letter in "dwsDWS":
             only_ascii = "a" in self.flags or (self.writing and self.negated == letter.isupper())
             ranges = charsets.shorthand(letter.lower(), only_ascii=only_ascii)
-            self.budget.spend(len(ranges) // 4)
+            self.budget.spend(len(ranges))
             return ranges if letter.islower() else charsets.inverse(ranges)
         if letter in _CONTROLS:
             return _CONTROLS[letter]

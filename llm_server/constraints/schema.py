@@ -141,6 +141,9 @@ class _Reader:
                 self.malformed(f"'{key}' at {place} must be {_PLAIN[key][0]}")
             elif key in _PLAIN and (key != "pattern" or self.is_pattern(value, here)):
                 result[key] = int(value) if key in _COUNTS else value
+        if "enum" not in result and (labelled := _labelled_enum(result.get("oneOf"))):
+            result["enum"] = labelled
+            del result["oneOf"]
         return {"anyOf": [result, {"type": "null"}]} if schema.get("nullable") is True else result
 
     def malformed(self, why: str) -> None:
@@ -169,11 +172,22 @@ class _Reader:
                     int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
                 ]
             except (LookupError, TypeError, ValueError):
-                raise Unsupported(f"{where} points at nothing") from None
+                self.malformed(f"{where} points at nothing")
+                target = True
+                break
         if id(target) not in self.names:
             self.names[id(target)] = f"{self.prefix}{len(self.targets)}"
             self.targets.append((self.names[id(target)], "#" + pointer[:200], target))
         return self.names[id(target)]
+
+
+def _labelled_enum(options: list[Any] | None) -> list[str]:
+    """The values of a `oneOf` of different constants, which is how an enum's values are given titles."""
+    values = [
+        option.get("const") for option in options or () if option is not True and option and len(option) == 1
+    ]
+    names = [value for value in values if isinstance(value, str)]
+    return names if len(set(names)) == len(options or ()) else []
 
 
 def _modern(schema: Schema) -> Schema:

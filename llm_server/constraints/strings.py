@@ -87,7 +87,8 @@ def whole_format(name: str, low: int, high: int | None) -> Form | None:
 @cache
 def endless_format(name: str) -> Form:
     """Without its own long counts, which would multiply the states that a length needs."""
-    return read_pattern(re.sub(r"\{(\d),\d\d+\}", r"{\1,}", FORMATS[name]), Budget(), writing=True)
+    pattern = re.sub(r"\{(\d),\d\d+\}", r"{\1,}", FORMATS[name].replace("){1,4}", ")+"))
+    return read_pattern(pattern, Budget(), writing=True)
 
 
 def _extent(form: Form) -> tuple[float, float]:

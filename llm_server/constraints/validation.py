@@ -127,7 +127,8 @@ def _validator() -> Any:
 
     def metered(keyword: Keyword) -> Keyword:
         def run(validator: Any, wanted: Any, value: Any, schema: Schema) -> Any:
-            sizes = [len(part) for part in (wanted, value) if isinstance(part, dict | list | str)]
+            walked = (value,) if wanted is schema.get("enum") else (wanted, value)
+            sizes = [len(part) for part in walked if isinstance(part, dict | list | str)]
             _current.get().budget.spend(8 + sum(sizes) // 16)
             return keyword(validator, wanted, value, schema)
 

@@ -44,8 +44,8 @@ def describe_tools(toolset: Toolset) -> str:
         [
             "You have these tools:",
             *map(_defused, tools),
-            f'Reply in JSON. To call tools: {{"{CALLS}": [{{"name": ..., "arguments": {{...}}}}]}}',
-            f'If no tool is needed: {{"{ANSWER}": ...}}',
+            f'To call tools, reply {{"{CALLS}": [{{"name": ..., "arguments": {{...}}}}]}}',
+            f"Otherwise reply in JSON with the key {ANSWER}.",
         ]
     )
 

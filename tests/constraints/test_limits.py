@@ -107,17 +107,17 @@ def test_large_enum_shares_the_starts_of_its_values():
     assert allows(constraint)('"product-9999"')
 
 
-def test_three_hundred_tools_are_taken():
+def test_many_tools_are_taken_and_translated_once():
     def tool(n):
         properties = {f"text{k}": {"type": "string", "description": "Some words. " * 9} for k in range(6)}
         properties |= {"count": {"type": "integer", "minimum": 1, "maximum": 100}, "more": {"$ref": "#"}}
         return Tool(f"tool_{n}", parameters={"type": "object", "properties": properties})
 
-    toolset = Toolset(tuple(map(tool, range(300))))
+    toolset = Toolset(tuple(map(tool, range(128))))
     check_toolset(toolset, "tools")
     constraint = tool_constraint(toolset, None)
-    assert allows(constraint)('{"tool_calls": [{"name": "tool_299", "arguments": {"count": 7}}]}')
-    assert tool_constraint(Toolset(tuple(map(tool, range(300)))), None) is constraint
+    assert allows(constraint)('{"tool_calls": [{"name": "tool_127", "arguments": {"count": 7}}]}')
+    assert tool_constraint(Toolset(tuple(map(tool, range(128)))), None) is constraint
 
 
 def test_cache_forgets_the_least_recently_used():

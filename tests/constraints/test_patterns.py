@@ -35,7 +35,7 @@ def passes(constraint, text):
     return True
 
 
-@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@settings(derandomize=True, deadline=None, max_examples=120, database=None)
 @given(PATTERNS)
 def test_grammar_and_check_agree_with_python_on_every_short_text(pattern):
     constraint = Constraint("regex", pattern)

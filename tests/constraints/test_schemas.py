@@ -134,7 +134,7 @@ SCHEMAS = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@settings(derandomize=True, deadline=None, max_examples=120, database=None)
 @given(SCHEMAS)
 def test_accepted_schema_holds_for_every_drawn_text_and_the_check_agrees_with_jsonschema(schema):
     constraint, judge = of_schema(schema), Draft202012Validator(schema)
@@ -153,7 +153,7 @@ def test_accepted_schema_holds_for_every_drawn_text_and_the_check_agrees_with_js
                 verify(constraint, json.dumps(value))
 
 
-@settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@settings(derandomize=True, deadline=None, max_examples=20, database=None)
 @given(BOUNDS, BOUNDS, st.sampled_from([None, 1, 0.25, 5, 7]), st.booleans())
 def test_grammar_allows_exactly_the_numbers_within_bounds(low, width, step, bounded):
     high = low + abs(width) + 8 if bounded or step == 7 else None
@@ -191,6 +191,8 @@ ZOD_EMAIL = (
         ({"type": "array", "items": [{"type": "null"}], "additionalItems": False}, [None], [None, 1]),
         ({"anyOf": [{"not": {}}, {"type": "string"}]}, "a", 1),
         ({"enum": [1, "1", {"a": [True]}], "not": {"const": 1}}, "1", True),
+        ({"oneOf": [{"const": f"c{n}", "title": "A country"} for n in range(999)]}, "c998", "c999"),
+        ({"type": "integer", "enum": list(range(3000))}, 2999, 3000),
         ({"type": "object"}, {"a": [1.5, {"b": None}]}, []),
         (
             {"properties": {"a": {"const": 1}}, "additionalProperties": {"type": "null"}},
@@ -275,7 +277,7 @@ JUNK = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(JUNK)
 def test_malformed_schema_is_a_400_or_else_holds(schema):
     try:

@@ -204,7 +204,9 @@ def test_each_tool_keeps_its_own_definitions():
     ],
 )
 def test_tool_schema_beyond_a_grammar_is_taken_and_checked_afterwards(schema, good, bad):
-    toolset = Toolset((Tool("f", parameters={"properties": {"a": schema, "b": {"type": "any"}}}),))
+    toolset = Toolset(
+        (Tool("f", parameters={"properties": {"a": schema, "b": {"type": "any", "$ref": "#/lost"}}}),)
+    )
     check_toolset(toolset, "tools")
     assert allows(call_constraint(toolset, None))(calls(("f", {"a": good})))
     assert collect(described(calls(("f", {"a": good})), toolset)).choices[0].finish == "tool_calls"

@@ -6,13 +6,15 @@ from msgspec import structs
 
 from llm_server.catalog import Catalog, Model
 from llm_server.config import Config
-from llm_server.errors import GatewayError
+from llm_server.documents import Opening, opening_of, with_documents, without_native_tools
+from llm_server.errors import GatewayError, unsupported
 from llm_server.generation import Request
 from llm_server.prompt.counting import Tokenizer
 from llm_server.prompt.prepare import Prepared, prepare
 from llm_server.reply import Entered, Reply
 from llm_server.store.callers import Caller, Callers
 from llm_server.store.connection import StoreError, connect, unavailable
+from llm_server.store.documents import DocumentCaches
 from llm_server.store.orders import Order
 from llm_server.store.presence import Presence
 from llm_server.store.queue import Admission, admit
@@ -32,11 +34,11 @@ class Pipeline:
     def submit(self, request: Request, caller: Caller, delivery: Delivery) -> Reply:
         """Whatever can refuse a request raises here, before any of the reply exists."""
         asked = request.model
-        request, model = self.resolve(request, caller)
+        request, model, opening = self._resolve(request, caller)
 
         def enter(squeeze: int) -> Entered:
             prepared = self.prepare(request, model, caller, squeeze)
-            admission, order = terms_of(request, prepared, model, caller, delivery, self.config)
+            admission, order = terms_of(request, prepared, model, caller, delivery, self.config, opening)
             return self._enter(admission, order, delivery.stream, prepared.trimmed)
 
         shown = model.name if model.config.expose_name else asked or model.config.shown_as(model.name)
@@ -50,19 +52,16 @@ class Pipeline:
 
     def resolve(self, request: Request, caller: Caller) -> tuple[Request, Model]:
         """The request as it will run, and its model."""
-        check_size(request, self.config.limits)
-        name, document_cache = self.catalog.split(request.model)
-        model = self.catalog.model(self.catalog.resolve(name, caller.account))
-        if document_cache:
-            request = structs.replace(request, document_cache=document_cache)
-        return request, model
+        return self._resolve(request, caller)[:2]
 
     def prepare(self, request: Request, model: Model, caller: Caller, squeeze: int = 0) -> Prepared:
         prepared = prepare(
             request,
             model.config,
             self.config.cache,
-            model.infos,
+            [*map(without_native_tools, model.infos)]
+            if request.document_cache and request.toolset
+            else model.infos,
             max_output=caller.tier.max_output_tokens,
             count=model.counter,
             tokenizer=self.tokenizer,
@@ -89,6 +88,21 @@ class Pipeline:
         self.config = config
         self.catalog = Catalog(config, self.presence)
         self.callers = Callers(self.store, config)
+
+    def _resolve(self, request: Request, caller: Caller) -> tuple[Request, Model, Opening | None]:
+        check_size(request, self.config.limits)
+        name, suffix = self.catalog.split(request.model)
+        wanted, param = (suffix, "model") if suffix else (request.document_cache, "document_cache")
+        if not wanted:
+            return request, self.catalog.model(self.catalog.resolve(name, caller.account)), None
+        if request.document_cache not in ("", wanted):
+            raise unsupported("document_cache", "'model' names another document cache")
+        if not request.messages:
+            raise unsupported(param, "only a conversation can use a document cache")
+        cache = DocumentCaches(self.store, caller.account.name).get(wanted, param)
+        model = self.catalog.model(self.catalog.resolve(name or cache.summary.model, caller.account))
+        request = with_documents(structs.replace(request, document_cache=wanted), cache)
+        return request, model, opening_of(cache, model, self.config.cache)
 
     def _enter(self, admission: Admission, order: Order, stream: bool, trimmed: int) -> Entered:
         self.presence.check()

@@ -8,12 +8,13 @@ from msgspec import Struct
 
 from llm_server.catalog import Model
 from llm_server.config import Config, LimitsConfig
+from llm_server.documents import Opening
 from llm_server.errors import invalid
 from llm_server.generation import Request, Work
 from llm_server.prompt.prefixes import prefixes
 from llm_server.prompt.prepare import Prepared
 from llm_server.store.callers import Caller
-from llm_server.store.orders import VERSION, Order
+from llm_server.store.orders import VERSION, Documents, Order
 from llm_server.store.queue import BATCH_PRIORITY, Admission, CacheBounds
 
 # What is reserved for a reply with no max_tokens. Its real length is settled afterwards, so an account
@@ -59,11 +60,20 @@ def scope_of(caller: Caller, user: str, config: Config) -> str:
 
 
 def terms_of(
-    request: Request, prepared: Prepared, model: Model, caller: Caller, delivery: Delivery, config: Config
+    request: Request,
+    prepared: Prepared,
+    model: Model,
+    caller: Caller,
+    delivery: Delivery,
+    config: Config,
+    opening: Opening | None = None,
 ) -> tuple[Admission, Order]:
     work, tier, cache = prepared.work, caller.tier, config.cache
     scope = scope_of(caller, request.user, config)
-    marks = prefixes(work, f"{scope} {model.name}")
+    marks, documents = prefixes(work, f"{scope} {model.name}"), None
+    if opening:
+        own = opening.prefixes(request, model, scope)
+        marks, documents = own + marks, Documents(opening.cache.summary.id, len(own))
     choices = len(work.calls) * work.n if work.task == "generate" else 0
     per_minute = 0 if delivery.batch else tier.tokens_per_minute or 0
     reply_tokens = prepared.max_tokens
@@ -115,7 +125,7 @@ def terms_of(
         live=delivery.stream or admission.share,
         whole=not delivery.stream or admission.store is not None,
         save_prompt=bool(request.prompt_cache_key),
-        document_cache=request.document_cache,
+        documents=documents,
     )
     return admission, order
 

@@ -15,6 +15,7 @@ from llm_server.prompt.reply import read_reply
 from llm_server.store.leases import Hold
 from llm_server.store.orders import VERSION, Order
 from workers.run import Run
+from workers.saved_prompts import SavedPrompt, saved_prompt_of
 
 
 class SlotJob(Job):
@@ -31,12 +32,16 @@ def generate(order: Order) -> None:
     if refusal := run.backend.refusal(order.work, run.info):
         # It joined the model, or changed, after the job was admitted.
         raise EngineError(refusal.status, refusal.code, refusal.message)
+    if saved := saved_prompt_of(run):
+        saved.before()
     for number, call in enumerate(order.work.calls):
         if order.work.task == "embed":
             _embed(run, call, number)
         else:
             for repeat in range(order.work.n):
-                _write_choice(run, call, number, repeat)
+                _write_choice(run, call, number, repeat, None if number or repeat else saved)
+    if saved:
+        saved.after()
     run.complete()
 
 
@@ -46,7 +51,7 @@ def _embed(run: Run, call: Call, number: int) -> None:
     _count(run, usage, prompt=True)
 
 
-def _write_choice(run: Run, call: Call, number: int, repeat: int) -> None:
+def _write_choice(run: Run, call: Call, number: int, repeat: int, saved: SavedPrompt | None) -> None:
     """A request's choices take turns in its one slot, which reads their prompt once."""
     order, choice = run.order, number * run.order.work.n + repeat
     if repeat and call.sampling.seed is not None:
@@ -56,9 +61,11 @@ def _write_choice(run: Run, call: Call, number: int, repeat: int) -> None:
     count = partial(run.backend.count, info=run.info) if run.info.counts else None
     held = Hold.of(order.scope, order.prefixes if number == 0 else ())
     with closing(run.backend.generate(call, run.info, run.place())) as events:
-        for event in read_reply(_watched(run, events, held), call, order.work, count=count):
+        for event in read_reply(
+            _watched(run, saved.timed(events) if saved else events, held), call, order.work, count=count
+        ):
             if type(event) is Done:
-                _count(run, event.usage, prompt=repeat == 0)
+                _count(run, saved.account(event.usage) if saved else event.usage, prompt=repeat == 0)
             else:
                 run.write(structs.replace(event, choice=choice) if choice else event)
 

@@ -11,6 +11,13 @@ VERSION = 1
 FUNCTION = "workers.jobs.generate"
 
 
+class Documents(Struct, frozen=True):
+    """The document cache that a prompt begins with."""
+
+    id: str
+    prefixes: int  # so many of the order's first prefixes are its own
+
+
 class Order(Struct, frozen=True, omit_defaults=True):
     version: int
     work: Work
@@ -22,7 +29,7 @@ class Order(Struct, frozen=True, omit_defaults=True):
     live: bool = False  # somebody streams it, or may join it and stream
     whole: bool = False  # somebody, or the cache, needs all its events at the end
     save_prompt: bool = False  # save its prefix on first use
-    document_cache: str = ""
+    documents: Documents | None = None
 
 
 class OrderSerializer:

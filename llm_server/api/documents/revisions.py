@@ -1,0 +1,90 @@
+"""A document cache's next revision: which of the given documents it takes in. No I/O."""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from llm_server.api.documents.bodies import CreateBody, GivenDocument
+from llm_server.api.fields.reading import paced
+from llm_server.documents import DEFAULT_INSTRUCTIONS
+from llm_server.errors import GatewayError, invalid
+from llm_server.store.documents import VERSION, Document, DocumentCache, Summary
+
+MAX_FILTER_BYTES = 16_384
+
+
+class Revision(Struct, frozen=True):
+    cache: DocumentCache
+    added: int
+    filtered: int  # left out by the filters
+    duplicates: int  # there already
+
+
+def empty_cache(body: CreateBody, model: str) -> DocumentCache:
+    if len(msgspec.json.encode(body.filters)) > MAX_FILTER_BYTES:
+        raise invalid(f"'filters' may take at most {MAX_FILTER_BYTES} bytes.", "filters")
+    now = int(time.time())
+    summary = Summary(
+        version=VERSION,
+        id=secrets.token_hex(12),
+        name=body.name,
+        model=model,
+        revision="",
+        created=now,
+        updated=now,
+    )
+    return DocumentCache(summary, body.instructions.strip() or DEFAULT_INSTRUCTIONS, body.filters, ())
+
+
+def revised(cache: DocumentCache, given: Sequence[GivenDocument]) -> Revision:
+    """Sending a document again changes nothing, so a request that timed out can be repeated."""
+    documents = {document.id: document for document in cache.documents}
+    filtered = 0
+    for index, each in paced(given):
+        if not each.text.strip():
+            raise invalid(f"'documents[{index}].text' is empty.", f"documents[{index}].text")
+        document = Document(each.text, _id_of(each), each.metadata or {})
+        if not _admits(cache.filters, document.metadata):
+            filtered += 1
+        elif documents.setdefault(document.id, document) != document:
+            message = (
+                f"Another document has the id {document.id!r}. Give this one another, or make the cache anew."
+            )
+            raise GatewayError(409, "already_exists", message, param=f"documents[{index}].id")
+    added = len(documents) - len(cache.documents)
+    if added:
+        kept = tuple(documents.values())
+        summary = structs.replace(
+            cache.summary,
+            revision=secrets.token_hex(8),
+            previous=cache.summary.revision,
+            updated=int(time.time()),
+            count=len(kept),
+            bytes=len(msgspec.json.encode((cache.instructions, cache.filters, kept))),
+        )
+        cache = structs.replace(cache, summary=summary, documents=kept)
+    return Revision(cache, added, filtered, len(given) - added - filtered)
+
+
+def _id_of(given: GivenDocument) -> str:
+    if given.id not in (None, ""):
+        return str(given.id)
+    content = msgspec.json.encode((given.text, given.metadata or {}), order="sorted")
+    return hashlib.sha256(content).hexdigest()[:10]
+
+
+def _admits(filters: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
+    """Every filter must match. A list, on either side, stands for any of its values."""
+    return all(
+        key in metadata and any(value in _listed(wanted) for value in _listed(metadata[key]))
+        for key, wanted in filters.items()
+    )
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]

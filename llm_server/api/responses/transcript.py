@@ -1,0 +1,207 @@
+"""A reply's events as a response's items, and as the numbered events of its stream.
+
+The same events always give the same numbers, which is what lets any process resume a stream.
+"""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from llm_server.api.failures import openai_shape
+from llm_server.api.responses.items import Item, item_id
+from llm_server.api.responses.request import Record, unfinished
+from llm_server.api.responses.tools import CUSTOM_FIELD, callable_tools
+from llm_server.errors import GatewayError
+from llm_server.generation import Done, Event, Finish, Logprob, Reasoning, Text, ToolCallPart, Usage
+
+encode = msgspec.json.Encoder().encode
+
+# For each type of item: how the names of its events start, and the field that its pieces add up to.
+_STREAMS = {
+    "message": ("output_text", "text"),
+    "reasoning": ("reasoning_text", "text"),
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
+_FAILURES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # clients know only a few codes
+
+
+class _Open(Struct):
+    """An item that is being written."""
+
+    item: Item
+    index: int
+    place: dict[str, Any]  # the fields by which an event points at its text
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Transcript:
+    def __init__(self, record: Record, after: float = -1) -> None:
+        """Only events numbered above `after` are written out."""
+        self.record = record
+        self.output: list[Item] = []
+        self.usage = Usage()
+        self._after = after
+        self._number = -1
+        self._frames: list[bytes] = []
+        self._prose: _Open | None = None
+        self._calls: dict[int, _Open] = {}
+        self._cut_short = False
+
+    @property
+    def response(self) -> Record:
+        return self.record | {"output": self.output}
+
+    def frames(self) -> bytes:
+        """What has been written since the last call."""
+        frames, self._frames = self._frames, []
+        return b"".join(frames)
+
+    def announce(self, name: str, status: str) -> None:
+        self._write(f"response.{name}", {"response": self.record | unfinished(status) | {"output": []}})
+
+    def add(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if isinstance(event, Text):
+                if event.text or event.logprobs:
+                    self._grow(self._prose_of("message"), event.text, event.logprobs)
+            elif isinstance(event, Reasoning):
+                self._grow(self._prose_of("reasoning"), event.text)
+            elif isinstance(event, ToolCallPart):
+                self._call(event)
+            elif isinstance(event, Finish):
+                self._cut_short = event.reason == "length"
+            elif isinstance(event, Done):
+                self.usage = event.usage
+
+    def complete(self) -> None:
+        self.close("incomplete" if self._cut_short else "completed")
+        self.record["usage"] = usage_of(self.usage)
+        if self._cut_short:
+            self.record["incomplete_details"] = {"reason": "max_output_tokens"}
+        else:
+            self.record["completed_at"] = int(time.time())
+
+    def fail(self, error: GatewayError) -> None:
+        self.close("failed")
+        failure = {"code": _FAILURES.get(error.status, "server_error"), "message": error.message}
+        self.record |= unfinished("failed") | {"error": failure}
+
+    def close(self, status: str) -> None:
+        """End the open items as they are in a response of this status."""
+        if status == "completed" and all(item["type"] == "reasoning" for item in self.output):
+            self._prose_of("message")
+        for each in filter(None, [*self._calls.values(), self._prose]):
+            whole = status == "completed" or (status == "incomplete" and each.index < len(self.output) - 1)
+            self._end(each, "completed" if whole else "incomplete")
+        self._prose, self._calls = None, {}
+        self.record = self.record | {"status": status}
+
+    def sign_off(self, error: GatewayError | None = None) -> None:
+        """The last events. A stream that merely ends looks like success, so a failure is also an error."""
+        status = self.record["status"]
+        if status == "cancelled":
+            return self.interrupt(GatewayError(400, "response_cancelled", "The response was cancelled."))
+        self._write(f"response.{status}", {"response": self.response})
+        if failure := self.record["error"]:
+            self.interrupt(error or GatewayError(500, failure["code"], failure["message"]))
+        return None
+
+    def interrupt(self, error: GatewayError) -> None:
+        fields = {"code": error.code, "message": error.message, "param": error.param}
+        self._write("error", fields | openai_shape(error))
+
+    def _prose_of(self, kind: str) -> _Open:
+        if self._prose is None or self._prose.item["type"] != kind:
+            fields: Item = {"role": "assistant"} if kind == "message" else {"summary": []}
+            self._prose = self._begin(kind, fields | {"content": []})
+            self._prose.place["content_index"] = 0
+            self._write("response.content_part.added", self._prose.place | {"part": _part(self._prose, "")})
+        return self._prose
+
+    def _call(self, part: ToolCallPart) -> None:
+        if part.index not in self._calls:
+            known = (each for each in callable_tools(self.record["tools"]) if each[0] == part.name)
+            _, namespace, tool = next(known, ("", "", {"type": "function", "name": part.name}))
+            kind = "custom_tool_call" if tool["type"] == "custom" else "function_call"
+            fields = {"call_id": part.id, "name": tool["name"], _STREAMS[kind][1]: ""}
+            self._calls[part.index] = self._begin(
+                kind, fields | {"namespace": namespace} if namespace else fields
+            )
+        call = self._calls[part.index]
+        if call.item["type"] == "custom_tool_call":
+            call.pieces.append(part.arguments)  # its text is known only once its JSON is whole
+        elif part.arguments:
+            self._grow(call, part.arguments)
+
+    def _begin(self, kind: str, fields: Item) -> _Open:
+        if self._prose:
+            self._end(self._prose, "completed")
+            self._prose = None
+        index = len(self.output)
+        item = {"id": item_id(kind, self.record["id"], index), "type": kind, "status": "in_progress"} | fields
+        self.output.append(item)
+        self._write("response.output_item.added", {"output_index": index, "item": item})
+        return _Open(item, index, {"item_id": item["id"], "output_index": index})
+
+    def _grow(self, open: _Open, delta: str, logprobs: Iterable[Logprob] = ()) -> None:
+        kind, fields = open.item["type"], {**open.place, "delta": delta}
+        open.pieces.append(delta)
+        if kind == "message":
+            fields["logprobs"] = [
+                _token(each) | {"top_logprobs": [*map(_token, each.top)]} for each in logprobs
+            ]
+            open.logprobs += fields["logprobs"]
+        self._write(f"response.{_STREAMS[kind][0]}.delta", fields)
+
+    def _end(self, open: _Open, status: str) -> None:
+        item, text = open.item, "".join(open.pieces)
+        stream, whole = _STREAMS[item["type"]]
+        if item["type"] == "custom_tool_call":
+            with suppress(msgspec.DecodeError, KeyError):
+                text = msgspec.json.decode(text, type=dict[str, str])[CUSTOM_FIELD]
+            self._grow(open, text)
+        fields = {**open.place, whole: text}
+        if item["type"] == "message":
+            fields["logprobs"] = open.logprobs
+        elif item["type"] == "function_call":
+            fields["name"] = item["name"]
+        self._write(f"response.{stream}.done", fields)
+        if "content" in item:
+            item["content"] = [_part(open, text)]
+            self._write("response.content_part.done", open.place | {"part": item["content"][0]})
+        else:
+            item[whole] = text
+        item["status"] = status
+        self._write("response.output_item.done", {"output_index": open.index, "item": item})
+
+    def _write(self, name: str, fields: dict[str, Any]) -> None:
+        self._number += 1
+        if self._number > self._after:
+            data = encode({"type": name, "sequence_number": self._number, **fields})
+            self._frames.append(b"event: %b\ndata: %b\n\n" % (name.encode(), data))
+
+
+def usage_of(usage: Usage) -> dict[str, Any]:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": 0},  # engines do not count them apart
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
+
+
+def _part(open: _Open, text: str) -> Item:
+    if open.item["type"] == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": open.logprobs}
+
+
+def _token(each: Logprob) -> dict[str, Any]:
+    return {"token": each.token, "logprob": each.logprob, "bytes": each.utf8 or list(each.token.encode())}

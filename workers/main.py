@@ -22,6 +22,7 @@ from llm_server.store.queue import sweep
 from workers.health import Engine
 from workers.outbox import Outbox
 from workers.slot import SlotWorker
+from workers.tidying import tidy_forever
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class WorkerProcess:
             if settings.id not in self._engines:
                 engine = self._engines[settings.id] = Engine(settings, config, self._store)
                 self._watchers.spawn(self._watch, engine)
+                self._watchers.spawn(tidy_forever, engine)
         for engine in self._engines.values():
             engine.config, engine.settings = config, config.backends.get(engine.id, engine.settings)
             engine.look_again()

@@ -33,7 +33,8 @@ def decode(data: bytes, shape: type[T], max_depth: int) -> T:
 
 def misfit(error: msgspec.ValidationError, under: str = "") -> GatewayError:
     """The 400 for a value that does not fit its type. `under` is the field that held the value."""
-    problem, _, where = str(error).partition(" - at `$")
+    text = str(error).replace(" - at `key` in ", " as a key - at ").replace("[...]", "")
+    problem, _, where = text.partition(" - at `$")
     param = (under + where.partition("`")[0]).strip(".")
     if missing := re.fullmatch(r"Object missing required field `(.*)`", problem):
         param = f"{param}.{missing[1]}".strip(".")

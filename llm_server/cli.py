@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from llm_server.commands import cache, check, keys, parts, serve, status
+from llm_server.commands import cache, check, documents, keys, parts, serve, status
 from llm_server.errors import GatewayError, SetupError
 
 COMMANDS: list[click.Command] = [
@@ -19,6 +19,7 @@ COMMANDS: list[click.Command] = [
     status.status,
     check.check,
     cache.cache,
+    documents.documents,
 ]
 
 

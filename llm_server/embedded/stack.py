@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 import msgspec
+from msgspec.structs import replace
 
 from llm_server import listener
 from llm_server.config import Config, ServerConfig
@@ -100,6 +101,8 @@ class _Stack:
             self._supervisor.drain(part, max(0, deadline - time.monotonic()) + 3)
 
     def _publish(self, config: Config) -> None:
+        # With --port 0, this is how other commands learn the port.
+        config = replace(config, server=replace(config.server, port=self._bound.getsockname()[1]))
         write_private(self._folder.settings, msgspec.json.encode(config))
 
     def _command(self, *words: str) -> list[str]:

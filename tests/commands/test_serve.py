@@ -31,7 +31,8 @@ def test_first_start_and_the_commands_beside_it(tmp_path, engine):
         where = ("--data-dir", serve.data)
         key = llm_server("keys", "create", "ann", "--models", "default", *where).stdout.strip()
         assert [chat(serve.url, key, seed=1).headers["x-cache"] for _ in "12"] == ["miss", "hit"]
-        assert llm_server("cache", "clear", *where).stdout.endswith(": 1\n")
+        assert "replies forgotten: 1" in llm_server("cache", "clear", *where).stdout
+        llm_server("documents", "list", *where)
         assert chat(serve.url, key, seed=1).headers["x-cache"] == "miss"
         assert "default  up     2048     4" in llm_server("status", *where).stdout
 

@@ -6,8 +6,10 @@ This module is public, and imports nothing of the server.
 import json
 import random
 import re
+import string
 import time
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any, Protocol, Self
 
 import requests
@@ -19,6 +21,7 @@ _WHOLE = r"-?(?:0|[1-9][0-9]{0,17})"
 _DECIMALS = r"\.[0-9]{1,15}"
 _DENOMINATOR = r"/[1-9][0-9]{0,17}"
 _LONGEST_NUMBER = 38
+_OVERRUN = 8  # characters; room for a word's first token
 _LIMIT_NAMES = ("max_new_tokens", "max_completion_tokens", "max_tokens", "n_predict", "num_predict")
 _LONGEST_PAUSE = 60  # seconds; a server that asks for a longer one gets no retry
 
@@ -121,10 +124,12 @@ class ChatSession:
         if not texts or not all(isinstance(text, str) for text in texts):
             raise ValueError("options must be a list of one or more strings")
         longest = max(len(text.encode()) for text in texts)
-        if prefix_regex:
-            # Not re.escape: some engines' regex libraries refuse its escapes of spaces and signs.
-            regex = "|".join([re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", text) for text in texts])
-            return self._bounded(f"(?:{regex})", longest, max_new_tokens, prefix_regex)
+        # Only an option that is the start of another leaves the model to say where it ends.
+        open_ended = all(texts) and any(b.startswith(a) for a, b in pairwise(sorted(set(texts))))
+        if prefix_regex or open_ended:
+            endings = "".join(sorted({text[-1] for text in texts})) if open_ended else ""
+            regex = f"(?:{'|'.join(map(_escaped, texts))})"
+            return self._bounded(regex, max_new_tokens, prefix_regex, longest, endings)
         text, _ = self._step({"choice": texts}, longest + 1 if max_new_tokens is None else max_new_tokens)
         if text not in texts:
             raise CutShort(text)
@@ -132,20 +137,20 @@ class ChatSession:
 
     def gen_int(self, max_new_tokens: int | None = None, prefix_regex: str | None = None) -> str:
         """Such as -12."""
-        return self._bounded(_WHOLE, _LONGEST_NUMBER, max_new_tokens, prefix_regex)
+        return self._bounded(_WHOLE, max_new_tokens, prefix_regex)
 
     def gen_float(self, max_new_tokens: int | None = None, prefix_regex: str | None = None) -> str:
         """Such as -1.5: always with decimals."""
-        return self._bounded(_WHOLE + _DECIMALS, _LONGEST_NUMBER, max_new_tokens, prefix_regex)
+        return self._bounded(_WHOLE + _DECIMALS, max_new_tokens, prefix_regex)
 
     def gen_number(self, max_new_tokens: int | None = None, prefix_regex: str | None = None) -> str:
         """Such as 12 or 1.5."""
-        return self._bounded(f"{_WHOLE}(?:{_DECIMALS})?", _LONGEST_NUMBER, max_new_tokens, prefix_regex)
+        return self._bounded(f"{_WHOLE}(?:{_DECIMALS})?", max_new_tokens, prefix_regex)
 
     def gen_number_v2(self, max_new_tokens: int | None = None, prefix_regex: str | None = None) -> str:
         """Such as 12, 1.5 or 3/4."""
         regex = f"{_WHOLE}(?:{_DECIMALS}|{_DENOMINATOR})?"
-        return self._bounded(regex, _LONGEST_NUMBER, max_new_tokens, prefix_regex)
+        return self._bounded(regex, max_new_tokens, prefix_regex)
 
     def gen_json_object(
         self,
@@ -177,11 +182,26 @@ class ChatSession:
             text = re.sub(r"[^\x00-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text)
         return prefix + text
 
-    def _bounded(self, regex: str, longest: int, max_new_tokens: int | None, prefix_regex: str | None) -> str:
-        """`longest` is in bytes, and no token is shorter than one. A prefix may have any length."""
+    def _bounded(
+        self,
+        regex: str,
+        max_new_tokens: int | None,
+        prefix_regex: str | None,
+        longest: int = _LONGEST_NUMBER,
+        endings: str = string.digits,
+    ) -> str:
+        """A match of `regex`, which has at most `longest` bytes and ends in one of `endings`.
+
+        A model ends a number by writing what follows it, and seldom with an end-of-text token: held to
+        digits alone, it turns 12 into 1266666. So a few other characters may follow, and are dropped.
+        """
         if max_new_tokens is None:
-            max_new_tokens = -1 if prefix_regex else longest + 1
-        return self.generate(regex, max_new_tokens, prefix_regex)
+            max_new_tokens = -1 if prefix_regex else longest + 1  # no token is shorter than a byte
+        if not endings:
+            return self.generate(regex, max_new_tokens, prefix_regex)
+        others = _escaped(endings).replace("-", r"\-")
+        text = self.generate(f"{regex}[^{others}]{{0,{_OVERRUN}}}", max_new_tokens, prefix_regex)
+        return text[: max(map(text.rfind, endings)) + 1]
 
     def _limit(self, given: int | None) -> int:
         limits = [given, *map(self.sampling.get, _LIMIT_NAMES)]
@@ -231,6 +251,11 @@ class ChatSession:
                 raise failure
             time.sleep(pause)
             retries, backoff = retries - 1, min(backoff * 2, 8)
+
+
+def _escaped(text: str) -> str:
+    """Not re.escape: some engines' regex libraries refuse its escapes of spaces and signs."""
+    return re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", text)
 
 
 def _series(first: str, second: str) -> str:

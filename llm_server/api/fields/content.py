@@ -21,8 +21,11 @@ def image_of(url: str, param: str) -> Image:
 
 def joined(pieces: Iterable[str | Image]) -> tuple[str | Image, ...]:
     """The pieces as a message holds them: adjacent texts are one, and none is empty."""
+    kept = tuple(filter(None, pieces))
+    if len(kept) < 2:
+        return kept
     parts: list[str | Image] = []
-    for kind, group in itertools.groupby(filter(None, pieces), type):
+    for kind, group in itertools.groupby(kept, type):
         run = list(group)
         parts += ["".join(map(str, run))] if kind is str else run
     return tuple(parts)

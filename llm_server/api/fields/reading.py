@@ -16,7 +16,8 @@ T = TypeVar("T")
 F = TypeVar("F", bound="Fields")
 
 _is_empty = re.compile(rb'null|""|\[\s*\]|\{\s*\}').fullmatch
-_STRETCH = 1000
+_STRETCH = 1000  # items of a list
+_LARGE = 500_000  # bytes; one pass over so many takes about a millisecond
 
 
 class Refused(Struct, frozen=True):
@@ -34,15 +35,15 @@ class Fields(Struct, kw_only=True):
 
 def read(data: Raw | bytes, shape: type[F], under: str = "") -> F:
     """`data` is JSON within the limits of size and depth, and `under` the field that held it."""
-    loose, strict = _decoders(shape)
+    loose, typed = _decoders(shape)
     try:
-        given = msgspec.structs.asdict(loose.decode(data))
+        given = msgspec.structs.asdict(_decode(loose, data))
         fields = {name: raw for name, raw in given.items() if raw is not None and not _is_empty(raw)}
         for name in sorted(fields.keys() & shape.refused.keys()):
             refused = shape.refused[name]
             if len(fields[name]) > 1000 or msgspec.json.decode(fields[name]) not in refused.neutral:
                 raise unsupported(f"{under}.{name}".lstrip("."), refused.why)
-        result: F = strict.decode(msgspec.json.encode(fields))
+        result: F = _decode(typed, msgspec.json.encode(fields))
     except msgspec.ValidationError as error:
         raise misfit(error, under) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -52,10 +53,19 @@ def read(data: Raw | bytes, shape: type[F], under: str = "") -> F:
 
 def paced(items: Sequence[T]) -> Iterator[tuple[int, T]]:
     """Like `enumerate`, but other users' streams run during a long list."""
+    return enumerate(items if len(items) <= _STRETCH else _in_stretches(items))
+
+
+def _in_stretches(items: Sequence[T]) -> Iterator[T]:
     for start in range(0, len(items), _STRETCH):
-        if start:
-            give_way()
-        yield from enumerate(items[start : start + _STRETCH], start)
+        give_way()
+        yield from items[start : start + _STRETCH]
+
+
+def _decode(decoder: msgspec.json.Decoder[Any], data: Raw | bytes) -> Any:
+    if len(data) > _LARGE:
+        give_way()
+    return decoder.decode(data)
 
 
 @functools.cache

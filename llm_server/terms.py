@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from llm_server.catalog import Model
-from llm_server.config import Config, LimitsConfig
+from llm_server.config import DAY, Config, LimitsConfig
 from llm_server.documents import Opening
 from llm_server.errors import invalid
 from llm_server.generation import Request, Work
@@ -36,21 +36,23 @@ class Delivery(Struct, frozen=True):
     read_cache: bool = True
     write_cache: bool = True
     batch: bool = False  # runs only on slots that nobody else wants, outside the limits for each minute
+    patient: bool = False  # no client is connected, so it may wait a day for a slot
+
+
+def check_messages(count: int, limits: LimitsConfig) -> None:
+    _check_limit("messages", count, "max_messages", limits.max_messages)
 
 
 def check_size(request: Request, limits: LimitsConfig) -> None:
-    for param, size, limit, most in (
-        ("messages", len(request.messages), "max_messages", limits.max_messages),
-        ("n", request.n, "max_n", limits.max_n),
-        (
-            "input" if request.task == "embed" else "prompt",
-            len(request.prompts),
-            "max_inputs",
-            limits.max_inputs,
-        ),
-    ):
-        if size > most:
-            raise invalid(f"'{param}' comes to {size}, and the limit ({limit}) is {most}.", param)
+    check_messages(len(request.messages), limits)
+    _check_limit("n", request.n, "max_n", limits.max_n)
+    inputs = "input" if request.task == "embed" else "prompt"
+    _check_limit(inputs, len(request.prompts), "max_inputs", limits.max_inputs)
+
+
+def _check_limit(param: str, size: int, limit: str, most: int) -> None:
+    if size > most:
+        raise invalid(f"'{param}' comes to {size}, and the limit ({limit}) is {most}.", param)
 
 
 def scope_of(caller: Caller, user: str, config: Config) -> str:
@@ -102,13 +104,17 @@ def terms_of(
         max_running=tier.max_running or 0,
         max_waiting=tier.max_waiting or 0,
         max_queue=config.limits.max_queue,
-        max_wait=round(config.limits.max_wait_seconds * 1000),
+        max_wait=round((DAY if delivery.patient else config.limits.max_wait_seconds) * 1000),
         batch=delivery.batch,
         embeds=work.task == "embed",
     )
     if _cacheable(work, caller, delivery, config):
         identity = sorted({engine.info.fingerprint for engine in model.engines})
-        admission.entry = hashlib.sha256(_canonical((VERSION, scope, model.name, identity, work))).hexdigest()
+        # Only keys that are text can be put in order, and logit_bias has numbers.
+        plain = msgspec.to_builtins(work, str_keys=True)
+        admission.entry = hashlib.sha256(
+            _canonical((VERSION, scope, model.name, identity, plain))
+        ).hexdigest()
         admission.read = delivery.read_cache
         admission.share = delivery.read_cache and cache.dedupe_inflight
         admission.store = CacheBounds(

@@ -55,7 +55,7 @@ class Tally:
 
     def add(self, entry: Entry) -> None:
         counters = self.counters[entry.at - entry.at % GRAIN_MS, entry.model]
-        used = self.usage[entry.at // 86_400_000, account_of(entry), entry.model]
+        used = self.usage[entry.at // 86_400_000, counted_as(entry.account), entry.model]
         reused = entry.cache == "hit" or entry.cache == "shared"
         counters[f"status:{entry.status}"] += 1
         used.requests += 1
@@ -90,9 +90,9 @@ class Tally:
         _learn(speed, entry)
 
 
-def account_of(entry: Entry) -> str:
+def counted_as(account: str) -> str:
     """Callers without a key count as one account, and their addresses go no further."""
-    return ANONYMOUS if entry.account.startswith(ANONYMOUS) else entry.account
+    return ANONYMOUS if account.startswith(ANONYMOUS) else account
 
 
 def _time(counters: Counters, entry: Entry) -> None:

@@ -63,6 +63,12 @@ def heaviest_today(store: Store, count: int) -> dict[str, Used]:
     return {account: total(row[3] for row in rows if row[1] == account) for account in accounts}
 
 
+def charged_today(store: Store, account: str) -> int:
+    """What counts against tokens_per_day now, with what running requests have reserved."""
+    day, used = store.redis.hmget(store.names.limits + account, "day", "used")
+    return int(used) if day and int(day) == today(store) else 0
+
+
 def recent_requests(store: Store) -> list[Entry]:
     """Newest first."""
     stored = store.redis.zrevrange(store.names.recent, 0, -1)

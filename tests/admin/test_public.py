@@ -1,5 +1,57 @@
-def test_stats_needs_no_key_and_names_nobody(gateway):
-    reply = gateway.get("/stats", key="")
-    assert reply.json()["running_model"] == "chat"
-    assert reply.json()["queue"] == {"waiting": 0, "running": 0, "estimated_wait_sec": 0}
-    assert "127.0.0.1" not in reply.text
+from concurrent.futures import ThreadPoolExecutor
+
+from llm_server.store.accounts import ANONYMOUS
+from tests.support.parts import wait_until
+
+
+def test_stats_gives_the_queue_and_names_nobody(gateway):
+    name = gateway.accounts.find(gateway.key)[0].account
+    gateway.engine.hold()
+    with ThreadPoolExecutor(3) as pool:
+        try:
+            pool.map(gateway.chat, "abc")
+            wait_until(lambda: gateway.waiting() == 1)
+            stats, page = gateway.get("/stats", key=""), gateway.get("/", key="")
+        finally:
+            gateway.engine.release()
+    queue = stats.json()["queue"]
+    assert (stats.json()["running_model"], queue["waiting"], queue["running"]) == ("chat", 1, 2)
+    assert queue["estimated_wait_sec"] >= 0
+    assert "context 2048" in page.text
+    for private in (name, "127.0.0.1", *gateway.config.backends):
+        assert private not in stats.text + page.text
+
+
+def test_own_limits_and_usage_hidden_names_and_the_switch(start_gateway, operator_of):
+    gateway = start_gateway(
+        tiers={"default": {"tokens_per_day": 9000}, "guest": {"requests_per_minute": 5}},
+        auth={"anonymous_tier": "guest"},
+        models={"chat": {"expose_name": False, "aliases": ["helper"]}},
+    )
+    used = gateway.chat(model="helper").json()["usage"]
+    gateway.chat(model="helper", key=gateway.new_key())
+    gateway.chat(model="helper", key="")
+    mine = gateway.get("/stats/me").json()
+    assert (mine["account"], mine["models"], mine["limits"]["tokens_per_day"]) == ("tester", ["helper"], 9000)
+    assert mine["in_use"]["tokens_per_day"] == used["total_tokens"]
+    assert [(day["requests"], day["prompt_tokens"]) for day in mine["days"]] == [(1, used["prompt_tokens"])]
+    assert gateway.get("/stats/me", key="sk-wrong").status_code == 401
+
+    guest = gateway.get("/stats/me", key="")
+    assert (guest.json()["tier"], guest.json()["days"]) == ("guest", [])
+    assert "127.0.0.1" not in guest.text
+    assert '"chat"' not in gateway.get("/stats").text + gateway.get("/").text
+
+    gateway.engine.hold()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(gateway.chat, model="helper", key="")
+            wait_until(lambda: gateway.engine.running)
+            seen = [operator_of(gateway, role).get("queue")["running"][0] for role in ("admin", "read-only")]
+        finally:
+            gateway.engine.release()
+    assert [job["account"] for job in seen] == [f"{ANONYMOUS} 127.0.0.1", ANONYMOUS]
+
+    gateway.reload(server={"public_status": False})
+    wait_until(lambda: gateway.get("/stats").status_code == 404)
+    assert [gateway.get(path).status_code for path in ("/", "/stats/me", "/admin")] == [404, 404, 200]

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 75
 MAX_LINE_BYTES = 8190
 MAX_HEADERS = 100
+HANDOVER_SECONDS = 3
 
 
 def run(config: Config, reload: Callable[[], Config], bound: socket.socket) -> None:
@@ -171,6 +172,7 @@ class _Worker(GeventWorker):  # type: ignore[misc]
             self.tmp.notify()
             if pending := self.app.settings.news() or pending:
                 try:
+                    _await_workers(pipeline, pending)
                     pipeline.reload(pending)
                 except StoreError as error:
                     log.warning("The reload is waiting for Redis: %s", error)
@@ -216,6 +218,15 @@ class _Worker(GeventWorker):  # type: ignore[misc]
             util.write_nonblock(client, head.encode() + body)
         # Closing with the request unread would reset the connection before the client has read why.
         util.close_graceful(client, max_drain=2**20)
+
+
+def _await_workers(pipeline: Any, config: Config) -> None:
+    """Workers reload at the same moment. Keep to the old backends until they have seen the new ones."""
+    new = config.backends.keys() - pipeline.config.backends.keys()
+    deadline = time.monotonic() + HANDOVER_SECONDS
+    while new - pipeline.presence.engines.keys() and time.monotonic() < deadline:
+        gevent.sleep(0.1)
+        pipeline.presence.beat()
 
 
 def _explain(error: Exception) -> GatewayError:

@@ -137,7 +137,7 @@ class Engines:
         return BackendConfig(url, "llama.cpp", api_key_env=KEY_VARIABLE, state_dir=str(engine.state_dir))
 
     def _await_idle(self, engine: _Engine, seconds: float) -> None:
-        # Workers take a moment to reload, and a job leaves its slot idle between two calls.
+        # Idle for 4 s on end: the web server may take 3 s to switch, and a job pauses between two calls.
         idle_looks = 0
 
         def settled() -> bool:
@@ -145,7 +145,7 @@ class Engines:
             slots = http_get(("127.0.0.1", engine.port), "/slots", self.key)
             busy = slots is None or any(slot["is_processing"] for slot in msgspec.json.decode(slots))
             idle_looks = 0 if busy else idle_looks + 1
-            return idle_looks >= 10 or not engine.part.running
+            return idle_looks >= 20 or not engine.part.running
 
         self._supervisor.wait(settled, seconds, interval=0.2)
 

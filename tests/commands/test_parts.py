@@ -30,9 +30,12 @@ def halves(folder, engine, server=""):
         )
         few_files = ["/bin/sh", "-c", 'ulimit -S -n 200; exec "$@"', "sh", *LLM_SERVER]
         worker = Part([*few_files, "worker", "--config", file], folder / "worker.log", "", lambda: True)
-        web = Part(
-            [*few_files, "web", "--config", file], folder / "web.log", url, lambda: answers(f"{url}/readyz")
-        )
+
+        def ready():
+            assert worker.process.poll() is None, worker.output()
+            return answers(f"{url}/readyz")
+
+        web = Part([*few_files, "web", "--config", file], folder / "web.log", url, ready)
         key = llm_server("keys", "create", "ann", "--config", file).stdout.strip()
         with worker, web:
             yield SimpleNamespace(web=web, worker=worker, file=file, port=port, url=url, key=key)
@@ -82,7 +85,7 @@ def test_reload_survives_a_wrong_file_and_reaches_a_respawned_web_process(tmp_pa
 
         def reload(text):
             parts.file.write_text(text)
-            for part in (parts.worker, parts.web):
+            for part in (parts.web, parts.worker):
                 part.process.send_signal(signal.SIGHUP)
 
         reload(parts.file.read_text().replace(engine.url, other.url))

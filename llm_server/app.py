@@ -4,11 +4,13 @@ import importlib.util
 import os
 
 from flask import Flask
+from gevent.monkey import is_module_patched
 
 from llm_server.api import probes
 from llm_server.api.envelope import Envelope
 from llm_server.api.failures import handle_errors
 from llm_server.config import Config, load_config
+from llm_server.errors import SetupError
 from llm_server.pipeline import Pipeline
 
 _BLUEPRINTS = (
@@ -27,6 +29,10 @@ def create_app(config: Config | str | os.PathLike[str] | None = None) -> Flask:
 
     Call it in the process that will serve, after gevent's monkey-patching, as gunicorn's gevent worker does.
     """
+    if not is_module_patched("socket"):
+        raise SetupError(
+            "create_app needs gevent: run `gunicorn -k gevent`, or call gevent.monkey.patch_all() first"
+        )
     pipeline = Pipeline(config if isinstance(config, Config) else load_config(config))
     app = Flask("llm_server", static_folder=None)
     app.extensions["llm_server"] = pipeline

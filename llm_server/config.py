@@ -245,6 +245,9 @@ def _convert(value: object, kind: type, origin: str, table: str) -> Any:
         key = (table + where.rstrip("`")).strip(".")
         if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
             key, problem = f"{key}.{unknown[1]}".strip("."), "there is no such setting"
+            if table and isinstance(value, dict) and isinstance(value.get(unknown[1]), dict):
+                section, _, name = key.partition(".")
+                problem += f'. If that is a name with a dot in it, write [{section}."{name}"]'
         raise SetupError(": ".join(filter(None, (origin, key, problem)))) from None
 
 

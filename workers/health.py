@@ -46,7 +46,7 @@ class Engine:
             known = self._known
             if self._problem or not known or known[0].config != self.settings or not known[0].check(known[1]):
                 self._known = discover(self.settings)
-                self._restarted = known is not None
+                self._restarted = True  # or may have, while nobody looked
         except EngineError as error:
             if error.detail != self._problem:
                 log.warning("%s is down: %s", self.settings.root, error.detail)

@@ -47,17 +47,19 @@ def json_response(value: object, status: int = 200) -> Response:
 
 
 def _deeper_than(data: bytes, limit: int) -> bool:
-    if len(data) <= limit or data.count(b"[") + data.count(b"{") <= limit:
+    if len(data) <= _STRETCH and data.count(b"[") + data.count(b"{") <= limit:
         return False
-    # With escapes gone, every second run between quotes is outside a string.
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     depth = inside = 0
-    for start in range(0, len(marks), _STRETCH):
-        runs = marks[start : start + _STRETCH].split(b'"')
+    escape = b""
+    for start in range(0, len(data), _STRETCH):
+        if start:
+            give_way()
+        text = (escape + data[start : start + _STRETCH]).replace(b"\\\\", b"")
+        escape = b"\\" * text.endswith(b"\\")
+        # With escapes gone, every second run between quotes is outside a string.
+        runs = text.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).split(b'"')
         steps = memoryview(b"".join(runs[inside::2]).translate(_STEPS)).cast("b")
         if max(accumulate(steps, initial=depth)) > limit:
             return True
         depth, inside = depth + sum(steps), (inside + len(runs) - 1) % 2
-        if len(marks) > _STRETCH:
-            give_way()
     return False

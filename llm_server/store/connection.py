@@ -6,15 +6,16 @@ from importlib.resources import files
 from typing import Any
 
 import redis
+from gevent.monkey import is_module_patched
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from llm_server.config import ServerConfig
 from llm_server.errors import GatewayError, SetupError
 from llm_server.store.names import Names
+from llm_server.store.wire import Argument, Command, Wire
 
 StoreError = redis.RedisError
-Argument = bytes | str | int | float
 
 TIMEOUT_SECONDS = 3.0
 
@@ -40,24 +41,32 @@ class Store:
         except ValueError:
             raise SetupError("redis_url must start with redis://, rediss:// or unix://") from None
         self.redis: Any = redis.Redis(connection_pool=pool)
+        self._wire = Wire(pool, timeout) if is_module_patched("socket") else None
 
     def apart(self, *, connections: int = 1, timeout: float = TIMEOUT_SECONDS) -> "Store":
         """The same Redis on connections of its own, for work that blocks or must not wait its turn."""
         return Store(self.server, connections=connections, timeout=timeout)
 
-    def run(self, script: str, *args: Argument) -> Any:
-        """Run lua/`script`.lua."""
+    def run(self, script: str, *args: Argument, after: Command = ()) -> Any:
+        """Run lua/`script`.lua. `after` is a command to run first, in the same round trip."""
         if script not in self._scripts:
             source = self._source(script)
             self._scripts[script] = hashlib.sha1(source.encode()).hexdigest(), source
         digest, source = self._scripts[script]
         try:
-            return self.redis.execute_command("EVALSHA", digest, 0, *args)
+            return self._call(*filter(None, (after, ("EVALSHA", digest, 0, *args))))
         except redis.exceptions.NoScriptError:
-            return self.redis.execute_command("EVAL", source, 0, *args)
+            return self._call(("EVAL", source, 0, *args))
 
     def close(self) -> None:
+        if self._wire:
+            self._wire.close()
         self.redis.connection_pool.disconnect()
+
+    def _call(self, *commands: Command) -> Any:
+        if self._wire:
+            return self._wire.call(*commands)
+        return [self.redis.execute_command(*command) for command in commands][-1]
 
     def _source(self, script: str) -> str:
         """A script's text, with each `--include NAME` replaced by lua/_NAME.lua once, and names filled in."""

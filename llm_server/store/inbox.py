@@ -2,7 +2,8 @@
 
 import logging
 import secrets
-from typing import Any, NoReturn
+from contextlib import closing
+from typing import NoReturn
 
 import gevent
 import msgspec
@@ -10,8 +11,9 @@ from gevent.event import Event
 from gevent.queue import SimpleQueue
 
 from llm_server.errors import GatewayError
-from llm_server.store.connection import Store, StoreError, unavailable
+from llm_server.store.connection import TIMEOUT_SECONDS, Store, StoreError, unavailable
 from llm_server.store.queue import Failure
+from llm_server.store.wire import Channel, pack
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,7 @@ class Inbox:
     """
 
     def __init__(self, store: Store) -> None:
-        self._store = store.apart()
+        self._store = store
         self.web = ""  # empty while there is no subscription
         self.retired: list[str] = []
         self.tickets: dict[bytes, Ticket] = {}
@@ -71,29 +73,27 @@ class Inbox:
 
     def _run(self) -> None:
         while True:
-            connection = self._store.redis.connection_pool.connection_class(
-                **self._store.redis.connection_pool.connection_kwargs
-            )
             try:
-                self._listen(connection)
+                with closing(Channel(self._store.redis.connection_pool)) as channel:
+                    self._listen(channel)
             except (StoreError, OSError) as error:
                 if self.web:
                     log.warning("lost the subscription to Redis: %s", error)
             finally:
                 self._retire()
-                connection.disconnect()
             gevent.sleep(0.25)
 
-    def _listen(self, connection: Any) -> NoReturn:
+    def _listen(self, channel: Channel) -> NoReturn:
         web = secrets.token_hex(8)
-        connection.send_command("SUBSCRIBE", self._store.names.inbox + web)
-        connection.read_response()
-        connection._sock.settimeout(None)
+        with gevent.Timeout(TIMEOUT_SECONDS, TimeoutError):
+            channel.send(pack(("SUBSCRIBE", self._store.names.inbox + web)))
+            if isinstance(reply := channel.reply(), Exception):
+                raise reply
         self.web = web
         self.subscribed.set()
         tickets = self.tickets
         while True:
-            for line in connection.read_response()[2].split(b"\n"):
+            for line in channel.reply()[2].split(b"\n"):
                 request, _, message = line.partition(b" ")
                 if ticket := tickets.get(request):
                     ticket.waiting = False

@@ -7,8 +7,9 @@ import msgspec
 from msgspec import Struct
 
 from llm_server.generation import Prefix
-from llm_server.store.connection import Argument, Store
+from llm_server.store.connection import Store
 from llm_server.store.queue import Failure
+from llm_server.store.wire import Argument
 
 LEASE_SECONDS = 8  # as LEASE in lua/_base.lua
 
@@ -66,9 +67,9 @@ class WorkerRecord(Struct, frozen=True):
 
 def take(store: Store, backend: str, holder: str, seconds: int) -> tuple[Lease, bytes] | None:
     """Wait for a job on a backend's RQ queue, and claim it. Returns its lease and RQ's data."""
-    popped = store.redis.blpop([store.names.queue + backend], seconds)
-    row = store.run("claim", popped[1], backend, holder) if popped else None
-    return (Lease(popped[1].decode(), holder, row[1], Hold.parse(row[2].decode())), row[0]) if row else None
+    # The bell lets the wait and the claim share a round trip. BLMOVE would too, but a full Redis refuses it.
+    row = store.run("claim", backend, holder, after=("BLPOP", store.names.bell + backend, seconds))
+    return (Lease(row[0].decode(), holder, row[2], Hold.parse(row[3].decode())), row[1]) if row else None
 
 
 def emit(store: Store, batches: Iterable[tuple[Lease, bytes]]) -> list[str]:

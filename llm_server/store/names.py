@@ -29,6 +29,7 @@ class Names(Struct, frozen=True):
     # Jobs, and the requests that wait on them.
     job: str = "rq:job:"  # job -> hash: RQ's fields and ours
     queue: str = "rq:queue:"  # backend -> RQ's list of jobs that have a slot
+    bell: str = "bell:"  # backend -> list: an item for each of those jobs, which idle workers block on
     waiters: str = "waiters:"  # job -> hash: request -> where to send its events
     log: str = "log:"  # job -> list of its events so far, for those who join late
     leases: str = "leases"  # sorted set: job -> when its slot is taken back

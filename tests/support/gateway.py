@@ -20,6 +20,7 @@ from tests.support.parts import Part, answers, free_port, wait_until
 _TRANSIENT = (
     "job",
     "queue",
+    "bell",
     "waiters",
     "log",
     "leases",

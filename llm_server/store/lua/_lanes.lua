@@ -4,9 +4,12 @@
 --include base
 local IDLE = 600000 -- how long the counters and pace of an idle account are kept
 
+-- Returns the job, whose state is 'waiting', 'leased' (it has a slot) or 'running', and who runs it.
 local function load_job(id)
-  local json = call('HGET', K.job .. id, 'job')
-  return json and cjson.decode(json)
+  local row = call('HMGET', K.job .. id, 'job', 'holder')
+  local job = row[1] and cjson.decode(row[1])
+  if row[2] then job.state = 'running' end
+  return job, row[2]
 end
 
 local function save_job(job) call('HSET', K.job .. job.id, 'job', cjson.encode(job)) end

@@ -17,12 +17,13 @@ local function backends_for(line)
 end
 
 -- The backends' free slots. A hold is "scope tokens digest digest ...".
-local function free_slots(backends)
+-- For a `short` prompt only the few that were freed last are worth a look.
+local function free_slots(backends, short)
   local slots = {}
   for _, backend in ipairs(backends) do
     local oldest = call('ZRANGE', K.free .. backend, 0, 0, 'WITHSCORES')
     if oldest[1] then
-      local free = call('ZRANGE', K.free .. backend, -SCAN, -1)
+      local free = call('ZRANGE', K.free .. backend, short and -8 or -SCAN, -1)
       free[1] = oldest[1]
       local busy = call('HLEN', K.busy .. backend)
       local load = busy > 0 and busy / (busy + call('ZCARD', K.free .. backend)) or 0
@@ -73,7 +74,8 @@ local function occupy(job, slot, gain)
     call('DEL', K.holds .. slot.backend)
   end
   call('RPUSH', K.queue .. slot.backend, job.id)
-  save_job(job)
+  call('RPUSH', K.bell .. slot.backend, 1)
+  call('HSET', K.job .. job.id, 'job', cjson.encode(job), 'slot', job.slot)
 end
 
 -- hold: what the slot holds now, '' if that is unknown, nil if the job never touched it.
@@ -84,7 +86,10 @@ local function vacate(job, cost, hold)
   call('ZREM', K.leases, job.id)
   call('ZREM', K.ends .. job.pool, job.id)
   call('HDEL', K.busy .. backend, job.slot)
-  if job.state == 'leased' then call('LREM', K.queue .. backend, 1, job.id) end
+  if job.state == 'leased' then
+    call('LREM', K.queue .. backend, 1, job.id)
+    call('LPOP', K.bell .. backend)
+  end
   -- llama.cpp puts an embedding in whichever slot is idle, so nothing is known of slots that overlapped one.
   if job.embeds then
     call('HINCRBY', K.backend .. backend, 'embedding', -1)

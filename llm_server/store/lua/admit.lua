@@ -16,6 +16,15 @@ local function wait_on(id)
   call('HSET', K.web .. web, request, id)
 end
 
+-- Whether a worker is about to look at a backend, as after a reload. sweep.lua bounds the wait.
+local function backend_expected()
+  if call('ZCOUNT', K.workers, now, '+inf') == 0 then return false end
+  for id in string.gmatch(call('HGET', K.routes, job.model) or '', '%w+') do
+    local row = call('HMGET', K.backend .. id, 'up_until', 'drained')
+    if row[1] ~= '0' and not row[2] and not string.find(job.unfit, id, 1, true) then return true end
+  end
+end
+
 if job.read then
   local row = call('HMGET', K.cached .. job.entry, 'events', 'prompt', 'completion', 'cached', 'ms')
   if row[1] then
@@ -49,7 +58,7 @@ if job.read then
 end
 
 local backends = backends_for(job)
-if #backends == 0 then return { 'refused', 'backend', 2000 } end
+if #backends == 0 and not backend_expected() then return { 'refused', 'backend', 2000 } end
 local used = used_today(account, job.per_day)
 if job.per_day > 0 and used + job.reserved > job.per_day then
   return { 'refused', 'tokens_per_day', (today + 1) * DAY - now }
@@ -62,7 +71,7 @@ end
 -- Slots are handed out as they free, so one that is free now is wanted by nobody who may run.
 local load = K.load .. account
 local row = call('HMGET', load, 'running', 'waiting', 'depth|' .. job.pool)
-local slots = (job.max_running == 0 or (tonumber(row[1]) or 0) < job.max_running) and free_slots(backends) or {}
+local slots = (job.max_running == 0 or (tonumber(row[1]) or 0) < job.max_running) and free_slots(backends, job.prompt < WORTH) or {}
 if #slots == 0 and not job.batch then
   local turn = math.ceil((pace(account, job.pool)))
   if job.max_waiting > 0 and (tonumber(row[2]) or 0) >= job.max_waiting then return { 'refused', 'max_waiting', turn } end

@@ -5,9 +5,9 @@
 --include ending
 --include cache
 local id, holder, outcome, rest, whole = ARGV[1], ARGV[2], cjson.decode(ARGV[3]), ARGV[4], ARGV[5]
-local row = call('HMGET', K.job .. id, 'holder', 'job')
-if row[1] ~= holder then return end
-local job, failure = cjson.decode(row[2]), outcome.failure
+local job, its_holder = load_job(id)
+if its_holder ~= holder then return end
+local failure = outcome.failure
 
 if outcome.fault == 'down' then
   call('HSET', K.backend .. job.backend, 'up_until', 0)

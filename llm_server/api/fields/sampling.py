@@ -20,7 +20,8 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Factor = Annotated[float, Meta(gt=0, le=10)]
 Amount = Annotated[float, Meta(ge=0, le=100)]
 Whole = Annotated[int, Meta(ge=0, le=_INT32)]
-Span = Annotated[int, Meta(ge=-1, le=_INT32)]  # -1 is no bound
+# Tokens looked back at, and -1 is all. An engine may set memory aside for as many as are asked for.
+Span = Annotated[int, Meta(ge=-1, le=2**20)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 _SPELLINGS = {
@@ -42,7 +43,7 @@ NO_BEAMS = "this server has no beam search"
 class SamplerFields(Fields, kw_only=True):
     temperature: Temperature | None = None
     top_p: Share | None = None
-    top_k: Span | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=_INT32)] | None = None
     min_p: Share | None = None
     typical_p: Share | None = None
     top_n_sigma: Annotated[float, Meta(ge=-1, le=100)] | None = None

@@ -17,6 +17,7 @@ from llm_server.api.openai.completions import (
 )
 from llm_server.api.openai.embeddings import EmbeddingBody, embedding_reply, embedding_request
 from llm_server.api.openai.models import model_entry, model_list
+from llm_server.terms import check_messages
 
 blueprint = Blueprint("openai", __name__, url_prefix="/v1")
 
@@ -26,6 +27,7 @@ def chat() -> Response:
     exchange = current()
     exchange.authenticate()
     body = read(exchange.body(Raw), ChatBody)
+    check_messages(len(body.messages), exchange.pipeline.config.limits)  # before the work of translating them
     reply = exchange.submit(chat_request(body), stream=body.stream)
     if body.stream:
         return streaming.stream(exchange, reply, ChatChunks(reply.model, body.include_usage))

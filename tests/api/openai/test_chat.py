@@ -188,6 +188,13 @@ def test_a_body_that_is_no_json_object_is_a_400(gateway, body):
     assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens"])
+def test_too_many_messages_are_refused_before_they_are_translated(gateway, path):
+    untranslatable = {"role": "user", "content": [{"type": "file"}]}
+    response = gateway.post(path, {"messages": [untranslatable, *[{"role": "user"}] * 200_000]})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "messages")
+
+
 def test_errors_reach_the_sdk_with_their_field(client):
     with pytest.raises(openai.BadRequestError) as raised:
         client.chat.completions.create(model="chat", messages=HI, modalities=["text", "audio"])

@@ -94,6 +94,7 @@ def test_the_token_limit_has_several_names(fields, limit):
         ({"presence_penalty": 3}, "presence_penalty"),
         ({"repeat_penalty": 0}, "repeat_penalty"),
         ({"seed": 2**70}, "seed"),
+        ({"repeat_last_n": 10**9}, "repeat_last_n"),
         ({"n": 0}, "n"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_completion_tokens": -2}, "max_completion_tokens"),

@@ -15,7 +15,7 @@ FAILURES = 3  # so many in a row stop states of that kind
 class Gains:
     def __init__(self, measured: dict[str, Samples], now: int) -> None:
         self.changed: dict[str, Samples] = {}
-        self._now = now
+        self.now = now
         self._measured = {
             name: [sample for sample in samples if sample[0] > now - MEMORY_MS]
             for name, samples in measured.items()
@@ -25,12 +25,13 @@ class Gains:
         self._add(activity, seconds * 1000 / max(tokens, 1))
 
     def ended(self, exact: bool, *, helped: bool) -> None:
-        """The kinds are judged apart: a model that cannot rewind a state can still go on from its end."""
         self._add(_kind(exact), float(helped))
 
     def helps(self, exact: bool) -> bool:
+        """A model that cannot rewind a conversation's state can still go on from the end of a prefix's."""
         latest = self._measured.get(_kind(exact), [])[-FAILURES:]
-        return len(latest) < FAILURES or any(helped for _, helped in latest)
+        works = len(latest) < FAILURES or any(helped for _, helped in latest)
+        return works and (exact or self.helps(exact=True))
 
     def worth_restoring(self, tokens: int, gained: int) -> bool:
         """Whether to restore a state of `tokens` in order not to read `gained`."""
@@ -53,7 +54,7 @@ class Gains:
         return tokens * min(value for _, value in samples) if len(samples) > 1 else 0
 
     def _add(self, name: str, value: float) -> None:
-        samples = [*self._measured.get(name, []), (self._now, value)][-SAMPLES:]
+        samples = [*self._measured.get(name, []), (self.now, value)][-SAMPLES:]
         self._measured[name] = self.changed[name] = samples
 
 

@@ -17,7 +17,7 @@ from llm_server.store.leases import Hold
 from llm_server.store.shelves import Findings, Shelf, Sighting, identity_of
 from llm_server.store.states import State
 from workers import state_files
-from workers.gains import Gains
+from workers.gains import MEMORY_MS, Gains
 from workers.heads import head_of, head_text, is_conversation
 from workers.run import Run
 
@@ -36,6 +36,7 @@ def saved_prompt_of(run: Run) -> "SavedPrompt | None":
             # It has restarted since the last look, so its slots are empty and its weights may be others.
             run.hold = Hold()
             run.engine.look()
+            run.engine.report()
             run.backend, run.info = run.engine.current
         shelf = Shelf.of(run.engine.store, run.engine.settings, bounds)
         if run.info.saves_state and (found := shelf.find(identity_of(run.info), run.lease, order.prefixes)):
@@ -165,7 +166,9 @@ class SavedPrompt:
         """A restore can succeed and be of no use: to a hybrid model, or if the template has the date."""
         share = prefix.tokens / max(self._run.order.prefixes[-1].tokens, 1)
         helped = 4 * usage.cached_tokens > min(state.tokens, share * usage.prompt_tokens)
-        self._gains.ended(state.exact, helped=helped)
+        # Yesterday's states all fail together, which says nothing of those that are made today.
+        if helped or not usage.cached_tokens or state.made > self._gains.now - MEMORY_MS:
+            self._gains.ended(state.exact, helped=helped)
         if helped:
             self._run.reuse = "document" if self._run.order.documents else "saved"
         else:
@@ -202,6 +205,7 @@ class SavedPrompt:
             exact=exact,
             nonce=secrets.token_hex(4),
             tokens=tokens,
+            made=self._gains.now,
         )
 
 

@@ -11,7 +11,7 @@ import gevent
 from llm_server.errors import EngineError
 from llm_server.store.connection import StoreError
 from llm_server.store.shelves import Shelf
-from llm_server.store.states import remove_files
+from llm_server.store.states import expire_states, remove_files
 from workers.health import Engine
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ def tidy_forever(engine: Engine) -> None:
 
 def _tidy(engine: Engine, *, orphans: bool) -> None:
     settings, bounds = engine.settings, engine.config.prompt_cache
+    expire_states(engine.store, bounds.ttl_seconds)
     if os.path.isdir(settings.state_dir):
         shelf = Shelf(engine.store, settings, bounds, settings.state_dir)
         for file in shelf.trash(ERASE_SECONDS):

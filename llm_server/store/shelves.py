@@ -113,7 +113,7 @@ class Shelf:
 
     def trash(self, seconds: float = 0) -> list[str]:
         """Apply the bounds, and name files to erase. With `seconds`, they are the caller's for so long."""
-        files = self._store.run("tidy_shelf", self.id, *self._limits, self._ttl, round(seconds * 1000))
+        files = self._store.run("tidy_shelf", self.id, *self._limits, round(seconds * 1000))
         return [file.decode() for file in files]
 
     def erased(self, file: str) -> None:

@@ -26,6 +26,7 @@ class State(Struct, frozen=True):
     exact: bool  # it ends with the last of them; otherwise it is a whole prompt and its reply
     nonce: str  # tells it from other states that have had its file's name
     tokens: int
+    made: int  # in milliseconds
     file: str = ""
     bytes: int = 0
     checksum: int | None = None  # CRC-32, if the gateway can reach the file
@@ -65,6 +66,10 @@ def erase_document_states(store: Store, document: str) -> None:
     _erase(store, document, "", False, True)
 
 
+def expire_states(store: Store, ttl_seconds: float) -> None:
+    _remove_listed(store.run("expire_states", round(ttl_seconds * 1000)))
+
+
 def remove_files(folder: str, files: Iterable[str]) -> None:
     """As far as this machine can. They also stay listed as trash until a worker has seen to them."""
     for file in files:
@@ -74,7 +79,10 @@ def remove_files(folder: str, files: Iterable[str]) -> None:
 
 
 def _erase(store: Store, document: str, account: str, prompts: bool, documents: bool) -> int:
-    row = store.run("erase_states", document, account, int(prompts), int(documents))
+    return _remove_listed(store.run("erase_states", document, account, int(prompts), int(documents)))
+
+
+def _remove_listed(row: list[bytes]) -> int:
     for folder, file in zip(row[::2], row[1::2], strict=True):
         remove_files(folder.decode(), [file.decode()])
     return len(row) // 2

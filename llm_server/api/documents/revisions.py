@@ -3,8 +3,7 @@
 import hashlib
 import secrets
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct, structs
@@ -44,12 +43,14 @@ def empty_cache(body: CreateBody, model: str) -> DocumentCache:
 def revised(cache: DocumentCache, given: Sequence[GivenDocument]) -> Revision:
     """Sending a document again changes nothing, so a request that timed out can be repeated."""
     documents = {document.id: document for document in cache.documents}
+    filters = {key: _values(wanted) for key, wanted in cache.filters.items()}
     filtered = 0
     for index, each in paced(given):
         if not each.text.strip():
             raise invalid(f"'documents[{index}].text' is empty.", f"documents[{index}].text")
         document = Document(each.text, _id_of(each), each.metadata or {})
-        if not _admits(cache.filters, document.metadata):
+        metadata = document.metadata
+        if not all(key in metadata and wanted & _values(metadata[key]) for key, wanted in filters.items()):
             filtered += 1
         elif documents.setdefault(document.id, document) != document:
             message = (
@@ -78,13 +79,9 @@ def _id_of(given: GivenDocument) -> str:
     return hashlib.sha256(content).hexdigest()[:10]
 
 
-def _admits(filters: Mapping[str, Any], metadata: Mapping[str, Any]) -> bool:
-    """Every filter must match. A list, on either side, stands for any of its values."""
-    return all(
-        key in metadata and any(value in _listed(wanted) for value in _listed(metadata[key]))
-        for key, wanted in filters.items()
-    )
-
-
-def _listed(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
+def _values(value: object) -> set[object]:
+    """A list, in a filter or in metadata, stands for any of its values."""
+    return {
+        msgspec.json.encode(each, order="sorted") if isinstance(each, list | dict) else each
+        for each in (value if isinstance(value, list) else [value])
+    }

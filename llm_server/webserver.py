@@ -22,10 +22,10 @@ from gevent.server import StreamServer
 from gunicorn import glogging, util
 from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
-from gunicorn.http import errors
+from gunicorn.http import errors, wsgi
 from gunicorn.workers.ggevent import GeventWorker
 
-from llm_server import listener
+from llm_server import http_reply, listener
 from llm_server.config import Config
 from llm_server.errors import GatewayError, SetupError
 
@@ -139,6 +139,7 @@ class _Worker(GeventWorker):  # type: ignore[misc]
     answering = 0
 
     def run(self) -> None:
+        wsgi.Response = http_reply.Response
         pipeline = self.wsgi.extensions["llm_server"]
         (bound,) = self.sockets
         bound.setblocking(True)

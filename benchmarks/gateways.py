@@ -36,7 +36,8 @@ UNITS = {
     "gap": "p99 gap between tokens, 64 streams, ms",
     "saturated": "Tokens a second, 8 saturated slots",
     "real": "Tokens a second, real llama-server",
-    "memory": "Idle memory, MB",
+    "memory": "Idle memory, RSS, MB",
+    "pss": "Idle memory, PSS, MB",
 }
 
 
@@ -114,6 +115,7 @@ def run_simulated(names: list[str], repeats: int, seconds: float, figures: Figur
                 load(system, 1, 0.01, TOKENS)
                 time.sleep(3)
                 figures["memory"][name].append(system.megabytes())
+                figures["pss"][name].append(system.proportional_megabytes())
                 load(system, 32, 2, TOKENS, temperature=0)
                 for _ in range(repeats):
                     measure_cost(name, system, engine, seconds, figures)

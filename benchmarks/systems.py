@@ -60,6 +60,10 @@ class System:
         """Resident memory, in which a page that several processes share counts for each of them."""
         return sum(process.memory_info().rss for process in self.processes()) / 1e6
 
+    def proportional_megabytes(self) -> float:
+        """Resident memory, in which a shared page is split among those that share it (PSS)."""
+        return sum(process.memory_full_info().pss for process in self.processes()) / 1e6
+
 
 @contextmanager
 def started(

@@ -16,8 +16,7 @@ from llm_server.config import DAY, Config
 from llm_server.errors import invalid, not_found
 from llm_server.store import directory
 from llm_server.store.accounts import Account, Accounts, KeyRecord, KeyRole
-from llm_server.store.tally import Used
-from llm_server.store.usage import today, total, usage_of
+from llm_server.store.usage import today, totals_of
 
 blueprint = guarded("keys")
 
@@ -43,16 +42,14 @@ def search() -> Response:
     store = pipeline.store
     catch_up(pipeline)
     listings, count = directory.search(store, wanted.search.strip(), wanted.offset, wanted.limit)
-    used: dict[str, list[Used]] = {each.account.name: [] for each in listings}
     last = today(store)
-    for _, name, _, part in usage_of(store, list(used), last - USUAL_DAYS + 1, last):
-        used[name].append(part)
+    used = totals_of(store, [each.account.name for each in listings], last - USUAL_DAYS + 1, last)
     accounts = [
         _account(each.account)
         | {
             "keys": [_key(key) for key in each.keys],
             "key_count": each.key_count,
-            "usage": used_json(total(used[each.account.name])),
+            "usage": used_json(used[each.account.name]),
         }
         for each in listings
     ]

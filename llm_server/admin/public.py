@@ -2,7 +2,6 @@
 
 import math
 from contextlib import suppress
-from itertools import groupby
 
 from flask import Blueprint, Response, abort, render_template
 from msgspec import structs
@@ -13,7 +12,7 @@ from llm_server.api.exchange import current
 from llm_server.store.connection import StoreError
 from llm_server.store.folding import fold
 from llm_server.store.status import public_status
-from llm_server.store.usage import charged_today, today, total, usage_of
+from llm_server.store.usage import charged_today, today, total, totals_by, usage_of
 
 blueprint = Blueprint("public", __name__)
 
@@ -51,8 +50,7 @@ def own_limits_and_usage() -> Response:
     store, name, tier = pipeline.store, caller.account.name, caller.tier
     fold(store)
     last = today(store)
-    rows = usage_of(store, [name], last - USUAL_DAYS + 1, last)
-    days = groupby(rows, key=lambda row: row[0])
+    days = totals_by(usage_of(store, [name], last - USUAL_DAYS + 1, last), lambda row: row[0])
     return json_response(
         {
             "account": None if caller.anonymous else name,
@@ -65,7 +63,7 @@ def own_limits_and_usage() -> Response:
                 "tokens_per_minute": caller.token_debt,
                 "tokens_per_day": charged_today(store, name),
             },
-            "total": used_json(total(row[3] for row in rows)),
-            "days": [{"day": day_name(day), **used_json(total(row[3] for row in its))} for day, its in days],
+            "total": used_json(total(days.values())),
+            "days": [{"day": day_name(day), **used_json(used)} for day, used in days.items()],
         }
     )

@@ -2,12 +2,10 @@
 
 import csv
 import io
-import operator
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import date, timedelta
 from functools import lru_cache
 from itertools import islice
-from typing import TypeVar
 
 from flask import Response
 from msgspec import field, structs
@@ -19,11 +17,19 @@ from llm_server.api.body import json_response
 from llm_server.api.exchange import current
 from llm_server.errors import invalid
 from llm_server.store.tally import Used
-from llm_server.store.usage import Row, today, total, usage_of, usage_rows
+from llm_server.store.usage import (
+    Row,
+    today,
+    total,
+    totals_by,
+    totals_of,
+    usage_of,
+    usage_rows,
+    usage_summary,
+)
 
 blueprint = guarded("usage")
 
-T = TypeVar("T", bound=Hashable)
 USUAL_DAYS = 30
 _EPOCH = date(1970, 1, 1)
 
@@ -47,60 +53,48 @@ def day_name(day: int) -> str:
 
 @blueprint.get("/usage")
 def usage() -> Response:
-    period = query(Period)
-    first, last, rows = _rows(period)
-    accounts: dict[str, tuple[int, ...]] = {}
-    cells: dict[tuple[int, str], tuple[int, ...]] = {}
-    for day, account, model, used in rows:
-        amounts = structs.astuple(used)
-        _add(accounts, account, amounts)
-        _add(cells, (day, model), amounts)
-    days: dict[int, tuple[int, ...]] = {}
-    models: dict[str, tuple[int, ...]] = {}
-    for (day, model), amounts in cells.items():
-        _add(days, day, amounts)
-        _add(models, model, amounts)
-    page = _most_first(accounts)[period.offset : period.offset + period.limit]
+    store, period = current().pipeline.store, query(Period)
+    first, last = _days(period)
+    if period.account:
+        rows = usage_of(store, [period.account], first, last)
+        accounts = [period.account] if rows else []
+    else:
+        rows, accounts = usage_summary(store, first, last)
+    page = totals_of(store, accounts[period.offset : period.offset + period.limit], first, last)
+    days, models = totals_by(rows, lambda row: row[0]), totals_by(rows, lambda row: row[2])
     return json_response(
         {
             "from": day_name(first),
             "to": day_name(last),
-            "total": used_json(total(Used(*amounts) for amounts in models.values())),
-            "accounts": [{"account": name, **used_json(used)} for name, used in page],
+            "total": used_json(total(models.values())),
+            "accounts": [{"account": name, **used_json(used)} for name, used in page.items()],
             "count": len(accounts),
-            "models": [{"model": name, **used_json(used)} for name, used in _most_first(models)],
-            "days": [{"day": day_name(day), **used_json(Used(*days[day]))} for day in sorted(days)],
+            "models": [{"model": name, **used_json(models[name])} for name in sorted(models)],
+            "days": [{"day": day_name(day), **used_json(used)} for day, used in days.items()],
         }
     )
 
 
 @blueprint.get("/usage.csv")
 def usage_csv() -> Response:
-    first, last, rows = _rows(query(Period))
+    store, period = current().pipeline.store, query(Period)
+    first, last = _days(period)
+    rows = (
+        usage_of(store, [period.account], first, last) if period.account else usage_rows(store, first, last)
+    )
     disposition = f'attachment; filename="usage-{day_name(first)}-{day_name(last)}.csv"'
     return Response(_csv(rows), mimetype="text/csv", headers={"content-disposition": disposition})
 
 
-def _rows(period: Period) -> tuple[int, int, Iterable[Row]]:
+def _days(period: Period) -> tuple[int, int]:
+    """The first and the last, with their figures brought up to date."""
     pipeline = current().pipeline
     last = (period.last - _EPOCH).days if period.last else today(pipeline.store)
     first = (period.first - _EPOCH).days if period.first else max(0, last - USUAL_DAYS + 1)
     if first > last:
         raise invalid("'from' is later than 'to'.", "from")
     catch_up(pipeline)
-    if period.account:
-        return first, last, usage_of(pipeline.store, [period.account], first, last)
-    return first, last, usage_rows(pipeline.store, first, last)
-
-
-def _add(sums: dict[T, tuple[int, ...]], name: T, amounts: tuple[int, ...]) -> None:
-    before = sums.get(name)
-    sums[name] = tuple(map(operator.add, before, amounts)) if before else amounts
-
-
-def _most_first(sums: dict[str, tuple[int, ...]]) -> list[tuple[str, Used]]:
-    pairs = [(name, Used(*amounts)) for name, amounts in sums.items()]
-    return sorted(pairs, key=lambda pair: -pair[1].prompt_tokens - pair[1].completion_tokens)
+    return first, last
 
 
 def _csv(rows: Iterable[Row]) -> Iterator[str]:

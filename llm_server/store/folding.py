@@ -65,7 +65,9 @@ def fold(store: Store) -> None:
         batch = store.redis.lrange(store.names.ledger, 0, BATCH - 1)
         if not batch:
             return
-        sums = msgspec.json.encode(_sums(batch, speeds(store)))
+        # Later entries would push these out of the recent requests at once.
+        overtaken = len(batch) == BATCH and store.redis.llen(store.names.ledger) >= BATCH + RECENT
+        sums = msgspec.json.encode(_sums(batch, speeds(store), overtaken))
         if store.run("fold", len(batch), batch[0], batch[-1], sums) and len(batch) < BATCH:
             return
         give_way()
@@ -81,7 +83,7 @@ def speeds(store: Store) -> dict[str, Speed]:
     return {backend.decode(): _decode_speed(speed) for backend, speed in stored.items()}
 
 
-def _sums(batch: list[bytes], known: dict[str, Speed]) -> Sums:
+def _sums(batch: list[bytes], known: dict[str, Speed], overtaken: bool) -> Sums:
     tally, recent = Tally(known), []
     for stored in batch:
         try:
@@ -91,6 +93,8 @@ def _sums(batch: list[bytes], known: dict[str, Speed]) -> Sums:
             log.error("dropped a ledger entry that cannot be read: %s", error)
             continue
         tally.add(entry)
+        if overtaken:
+            continue
         if entry.account.startswith(ANONYMOUS):
             entry = structs.replace(entry, account=ANONYMOUS)
             stored = msgspec.json.encode(entry)

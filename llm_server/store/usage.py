@@ -1,6 +1,8 @@
 """What each account used of each model on each day. Days are UTC, and are numbered from 1970."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import msgspec
 from msgspec import structs
@@ -12,8 +14,10 @@ from llm_server.store.folding import RECENT_MS, VERSION, fold
 from llm_server.store.ledger import Entry
 from llm_server.store.tally import Used
 
+T = TypeVar("T")
 Row = tuple[int, str, str, Used]  # day, account, model
 
+_PIECE = 1000
 _decode_models = msgspec.json.Decoder(dict[str, Used]).decode
 
 
@@ -25,19 +29,39 @@ def total(parts: Iterable[Used]) -> Used:
     return Used(*map(sum, zip(*map(structs.astuple, parts), strict=True)))
 
 
+def totals_by(rows: Iterable[Row], name_of: Callable[[Row], T]) -> dict[T, Used]:
+    parts = defaultdict(list)
+    for row in rows:
+        parts[name_of(row)].append(row[3])
+    return {name: total(its) for name, its in parts.items()}
+
+
+def totals_of(store: Store, accounts: Sequence[str], first: int, last: int) -> dict[str, Used]:
+    """In the order of `accounts`."""
+    used = totals_by(usage_of(store, accounts, first, last), lambda row: row[1])
+    return {account: used.get(account, Used()) for account in accounts}
+
+
 def usage_rows(store: Store, first: int, last: int) -> Iterator[Row]:
-    """Everybody's usage, day by day. It is read in small pieces, so others get their turn."""
-    for day in _days(store, first, last):
-        stored: dict[bytes, bytes] = {}
-        cursor = None
-        while cursor != 0:
-            cursor, page = store.redis.hscan(_key(store, day), cursor or 0, count=1000)
-            stored |= page
-        for number, account in enumerate(sorted(stored)):
-            if number % 500 == 499:
-                give_way()
-            for model, used in _decode_models(stored[account]).items():
+    """Everybody's usage, by day and then by account."""
+    for day, accounts, usages in _pieces(store, first, last):
+        for account, models in zip(accounts, usages, strict=True):
+            for model, used in models.items():
                 yield day, account.decode(), model, used
+
+
+def usage_summary(store: Store, first: int, last: int) -> tuple[list[Row], list[str]]:
+    """Rows that add up to each day's usage of each model, and the accounts with the most tokens first."""
+    rows: list[Row] = []
+    tokens: dict[bytes, int] = defaultdict(int)
+    for day, accounts, usages in _pieces(store, first, last):
+        parts = defaultdict(list)
+        for account, models in zip(accounts, usages, strict=True):
+            for model, used in models.items():
+                tokens[account] += used.prompt_tokens + used.completion_tokens
+                parts[model].append(used)
+        rows += [(day, "", model, total(its)) for model, its in parts.items()]
+    return rows, [account.decode() for account in sorted(tokens, key=tokens.__getitem__, reverse=True)]
 
 
 def usage_of(store: Store, accounts: Sequence[str], first: int, last: int) -> list[Row]:
@@ -59,8 +83,7 @@ def heaviest_today(store: Store, count: int) -> dict[str, Used]:
     """The accounts that took the most engine time."""
     day = today(store)
     accounts = [each.decode() for each in store.redis.zrevrange(_ranks(store, day), 0, count - 1)]
-    rows = usage_of(store, accounts, day, day)
-    return {account: total(row[3] for row in rows if row[1] == account) for account in accounts}
+    return totals_of(store, accounts, day, day)
 
 
 def charged_today(store: Store, account: str) -> int:
@@ -94,6 +117,21 @@ def purge_usage(store: Store, config: Config, account: str) -> None:
             if msgspec.json.decode(stored, type=Entry).account == account:
                 pipe.zrem(store.names.recent, stored)
         pipe.execute()
+
+
+def _pieces(store: Store, first: int, last: int) -> Iterator[tuple[int, list[bytes], list[dict[str, Used]]]]:
+    """A day, some of its accounts, and their usage of each model. Others get their turn between pieces."""
+    for day in _days(store, first, last):
+        stored: dict[bytes, bytes] = {}
+        cursor = None
+        while cursor != 0:
+            cursor, page = store.redis.hscan(_key(store, day), cursor or 0, count=_PIECE)
+            stored |= page
+        accounts = sorted(stored)
+        for start in range(0, len(accounts), _PIECE):
+            some = accounts[start : start + _PIECE]
+            yield day, some, [_decode_models(stored[account]) for account in some]
+            give_way()
 
 
 def _days(store: Store, first: int, last: int) -> list[int]:

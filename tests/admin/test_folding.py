@@ -96,21 +96,22 @@ def test_folders_that_race_count_each_entry_once(store):
 
 
 def test_folder_that_is_killed_loses_and_doubles_nothing(store):
-    push(store, *[entry() for _ in range(30_000)])
+    push(store, *[entry() for _ in range(12_000)])
     script = (
         "import sys; from llm_server.config import ServerConfig;"
         "from llm_server.store import connection, folding;"
-        "folding.BATCH = 20;"
+        "folding.BATCH = 5;"
         "folding.fold(connection.connect(ServerConfig(redis_url=sys.argv[1], redis_prefix=sys.argv[2])))"
     )
     command = [sys.executable, "-c", script, store.server.redis_url, store.server.redis_prefix]
     with subprocess.Popen(command) as one, subprocess.Popen(command) as other:
-        wait_until(lambda: store.redis.llen(store.names.ledger) < 28_000)
+        wait_until(lambda: store.redis.llen(store.names.ledger) < 11_500)
         one.send_signal(signal.SIGKILL)
         other.send_signal(signal.SIGKILL)
     assert store.redis.llen(store.names.ledger) > 0
-    fold(store)
-    assert total(row[3] for row in rows(store)).requests == 30_000
+    while store.redis.llen(store.names.ledger):
+        fold(store)
+    assert total(row[3] for row in rows(store)).requests == 12_000
 
 
 def test_full_redis_still_folds(tmp_path):

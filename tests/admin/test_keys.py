@@ -7,6 +7,7 @@ import pytest
 
 from llm_server.store.accounts import Account, KeyRecord
 from llm_server.store.ledger import Entry
+from tests.support.parts import wait_until
 
 
 def test_key_is_created_changed_and_revoked_and_all_of_it_is_logged(gateway, admin):
@@ -87,6 +88,7 @@ def test_ten_thousand_keys_are_paged_searched_and_exported(start_gateway, operat
         for number, name in enumerate(people)
     ]
     redis.rpush(names.ledger, *map(encode, entries))
+    wait_until(lambda: not redis.llen(names.ledger))
 
     page = admin.get("keys", offset=5001)
     assert (page["count"], page["key_count"]) == (10_002, 10_002)

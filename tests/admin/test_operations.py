@@ -68,7 +68,7 @@ def test_cleared_reply_is_generated_again(gateway, admin):
 def test_clearing_document_states_keeps_the_documents(start_gateway, operator_of, tmp_path):
     gateway = start_gateway({"state_dir": tmp_path, "slots": 1})
     admin = operator_of(gateway)
-    documents = [{"name": "manual", "text": "The valve opens to the left. " * 80}]
+    documents = [{"text": "The valve opens to the left. " * 80}]
     assert gateway.post("/v1/document-caches", {"name": "pumps", "model": "chat", "documents": documents}).ok
     wait_until(lambda: admin.get("caches")["document"]["entries"] == 1)
     assert admin.call("DELETE", "caches/saved").json() == {"cleared": 0}

@@ -1,4 +1,5 @@
 import pytest
+import requests
 
 from tests.support.gateway import sse_data
 from tests.support.scripted import ScriptedEngine
@@ -42,3 +43,12 @@ def test_failure_in_the_stream_is_an_error_event(gateway, admin):
     gateway.engine.fault, gateway.engine.fault_after, gateway.engine.pace = "error", 4, 0.05
     reply = admin.call("POST", "playground", {"messages": conversation(0)}, stream=True)
     assert list(sse_data(reply))[-1]["type"] == "error"
+
+
+@pytest.mark.parametrize("model", ["chat", "instruct"])
+def test_prompt_shown_has_as_many_tokens_as_a_real_engine_read(real_gateway, operator_of, model):
+    messages = [{"role": "user", "content": "Say hello."}]
+    prompt, *_, done = play(operator_of(real_gateway), messages, model=model, max_tokens=2)
+    body = {"content": prompt["text"], "add_special": True}
+    tokens = requests.post(f"{real_gateway.engine.url}/tokenize", json=body, timeout=30).json()["tokens"]
+    assert len(tokens) == done["prompt_tokens"]

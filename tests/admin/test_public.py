@@ -1,7 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from llm_server.store.accounts import ANONYMOUS
-from tests.support.parts import wait_until
+from tests.support.parts import redis_server, wait_until
 
 
 def test_stats_gives_the_queue_and_names_nobody(gateway):
@@ -55,3 +55,14 @@ def test_own_limits_and_usage_hidden_names_and_the_switch(start_gateway, operato
     gateway.reload(server={"public_status": False})
     wait_until(lambda: gateway.get("/stats").status_code == 404)
     assert [gateway.get(path).status_code for path in ("/", "/stats/me", "/admin")] == [404, 404, 200]
+
+
+def test_page_tells_of_an_outage_and_folding_goes_on_by_itself_after_it(start_gateway, tmp_path):
+    with redis_server(tmp_path, append_only=True) as server:
+        gateway = start_gateway(redis=server.url)
+        server.stop()
+        assert "Not taking requests" in gateway.get("/", key="").text
+        assert gateway.get("/stats", key="").status_code == 503
+        server.start()
+        wait_until(lambda: gateway.chat().ok)
+        wait_until(lambda: gateway.store.redis.hget(gateway.store.names.totals, "chat|status:200") == b"1")

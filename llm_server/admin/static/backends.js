@@ -12,7 +12,7 @@ export default {
   load: () => get("backends"),
   view: ({ backends, running, workers }, refresh) => [
     backends.length ? backends.map((each) => backend(each, running, refresh)) : empty("The settings name no backend."),
-    card("Workers", null, table(WORKER_COLUMNS, workers, "No worker is running. Start one with: llm-server worker")),
+    card("Workers", null, table(WORKER_COLUMNS, workers, "No worker is running. Start one with: llm-server worker", (worker) => worker.name)),
   ],
 };
 

@@ -21,8 +21,10 @@ const KINDS = {
   document: {
     about: "Users' documents, and the engines' states that spare reading them again.",
     sizes: (size) => [
-      ["Document caches", `${count(size.caches)}, ${bytes(size.text_bytes)} of text`],
-      ["States", `${count(size.entries)}, ${bytes(size.bytes)}`],
+      ["States", count(size.entries)],
+      ["Size", bytes(size.bytes)],
+      ["Document caches", count(size.caches)],
+      ["Their text", bytes(size.text_bytes)],
     ],
     verb: "Clear states",
     clearing: "Only the engines' states are erased. Users keep their documents, which are read again on their next use.",
@@ -50,7 +52,7 @@ function cache(kind, data, refresh) {
   }
   const onclick = () => dialog(`${verb}: ${CACHES[kind].toLowerCase()}?`, h("p", clearing), { verb, tone: "bad", act });
   return h(
-    "section.card.stack.cache",
+    "section.card.stack",
     { "aria-label": CACHES[kind] },
     h(
       "div.heading",

@@ -6,7 +6,7 @@ const SVG = new Set(["svg", "path"]);
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
-  element.classList.add(...classes.filter(Boolean));
+  for (const each of classes) if (each) element.classList.add(each);
   element.handlers = {};
   for (const [name, value] of Object.entries(children[0]?.constructor === Object ? children.shift() : {})) {
     if (name.startsWith("on")) element[name] = element.handlers[name] = value;

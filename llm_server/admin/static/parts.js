@@ -23,14 +23,18 @@ export const options = (values, chosen) =>
   });
 
 // A column is [heading, cell(row)]. A heading that starts with # is of numbers, and stands to the right.
+// Rows that have a key are records of their own, and on a phone each becomes a block of labelled values.
 export function table(columns, rows, whenEmpty, key) {
   if (!rows.length) return empty(whenEmpty);
-  columns = columns.filter(Boolean);
-  const side = (heading) => (heading.startsWith("#") ? ".number" : "");
-  const head = columns.map(([heading]) => h(`th${side(heading)}`, { scope: "col" }, heading.replace(/^#/, "")));
-  const line = (row) =>
-    h("tr", { "data-key": key?.(row) }, columns.map(([heading, cell]) => h(`td${side(heading)}`, cell(row))));
-  return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", rows.map(line))));
+  const shown = columns.filter(Boolean).map(([heading, cell]) => ({
+    label: heading.replace(/^#/, ""),
+    side: heading.startsWith("#") ? "number" : "",
+    cell,
+  }));
+  const head = shown.map(({ label, side }) => h(`th.${side}`, { scope: "col" }, label));
+  const cells = (row) => shown.map(({ label, side, cell }) => h(`td.${side}`, { "data-label": label || null }, cell(row)));
+  const body = rows.map((row) => h("tr", { "data-key": key?.(row) }, cells(row)));
+  return h("div.scroll", h(key ? "table.records" : "table", h("thead", h("tr", head)), h("tbody", body)));
 }
 
 export const PAGE = 50;

@@ -20,7 +20,7 @@ export default {
 };
 
 const load = ({ account, running, waiting }) =>
-  h("span.card.compact", h("b", name(account)), ` ${count(running)} running, ${count(waiting)} waiting`);
+  h("span.chip", h("b", name(account)), ` ${count(running)} running, ${count(waiting)} waiting`);
 
 const columns = (times, refresh) => [
   ["Account", (job) => [name(job.account), " ", notes(job)]],

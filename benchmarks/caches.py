@@ -60,7 +60,7 @@ def engine_for(options, context):
                 context=context, state_dir=folder, reply=itertools.repeat(" word"), pace=0.001
             )
         else:
-            args = ["--cache-ram", 8192, "--metrics"]
+            args = ["--cache-ram", 8192, "--metrics", *options.engine_args.split()]
             engine = llama_server(folder, context=context, threads=options.threads, args=args)
         with engine as running:
             yield running
@@ -216,6 +216,9 @@ def main():
     )
     parser.add_argument("parts", nargs="*", help="default: all")
     parser.add_argument("--scale", type=float, default=1, help="of every token count, the context's too")
+    parser.add_argument(
+        "--engine-args", default="", help='more flags for both sides, as --engine-args="-fa off"'
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument(
         "--scripted", action="store_true", help="a fake engine with no RAM cache, to try the script"

@@ -49,6 +49,7 @@ class Tool(Value, frozen=True):
     name: str
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)  # a JSON schema
+    strict: bool = False  # a call whose arguments break the schema is an error
 
 
 class Toolset(Value, frozen=True):
@@ -116,6 +117,7 @@ class Request(Value, frozen=True):
     constraint: Constraint | None = None
     toolset: Toolset | None = None
     reasoning_effort: str = ""  # "none" switches thinking off
+    continues: bool = False  # a last assistant message is the start of the reply, in any format
     keep_all: bool = False  # refuse it rather than trim it
     user: str = ""
     prompt_cache_key: str = ""

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from llm_server.errors import CONTEXT_EXCEEDED, GatewayError
 from llm_server.generation import Done, Event, Result, Usage, collect
-from llm_server.store.inbox import FAILURE, LAST_EVENTS, Ticket
+from llm_server.store.inbox import FAILURE, LAST_EVENTS, PARCEL, Ticket
 from llm_server.store.presence import Presence
 from llm_server.store.queue import Admitted, Failure
 
@@ -47,6 +47,7 @@ class Reply:
         self._enter = enter
         self._squeezes = iter(range(1, SQUEEZES + 1) if may_trim else ())
         self._ready: deque[list[Event]] = deque()
+        self._interruption: GatewayError | None = None
         self._begin(0)
 
     def __enter__(self) -> "Reply":
@@ -62,6 +63,8 @@ class Reply:
                 message = self._ticket.messages.get(timeout=seconds)
             except Empty:
                 return False
+            if message[0] == PARCEL:
+                message = self._presence.inbox.fetch(message[1:])
             if message[0] == FAILURE:
                 self._fail(msgspec.json.decode(message[1:], type=Failure).error())
             else:
@@ -91,6 +94,7 @@ class Reply:
 
     def interrupt(self, error: GatewayError) -> None:
         """Make whoever is reading raise `error`. Another greenlet or an event loop callback may call this."""
+        self._interruption = error
         if self._open:
             self._ticket.fail(error)
             self._presence.leave(self._ticket)
@@ -109,6 +113,8 @@ class Reply:
         self._open = True
         for events in self.admitted.backlog:
             self._take(events, last=self.admitted.cache == "hit")
+        if self._interruption:
+            self.interrupt(self._interruption)
 
     def _take(self, encoded: bytes, *, last: bool) -> None:
         events = _decode_events(encoded)

@@ -20,12 +20,13 @@ DOWN_SECONDS = 0.5
 class Engine:
     """A backend as this worker knows it."""
 
-    def __init__(self, settings: BackendConfig, config: Config, store: Store) -> None:
+    def __init__(self, settings: BackendConfig, config: Config, store: Store, worker: str) -> None:
         self.id = settings.id
         self.settings = settings
         self.config = config
         self.needed = True  # by Redis's account: a model routes to it, or it has jobs
         self.store = store
+        self._worker = worker
         self._known: tuple[Backend, EngineInfo] | None = None
         self._problem: str | None = "not yet seen"
         self._restarted = False
@@ -35,6 +36,10 @@ class Engine:
     def current(self) -> tuple[Backend, EngineInfo]:
         assert self._known, "it has no slots until it has been seen"
         return self._known
+
+    @property
+    def reachable(self) -> bool:
+        return not self._problem
 
     @property
     def slots(self) -> int:
@@ -47,10 +52,11 @@ class Engine:
             if self._problem or not known or known[0].config != self.settings or not known[0].check(known[1]):
                 self._known = discover(self.settings)
                 self._restarted = True  # or may have, while nobody looked
-        except EngineError as error:
-            if error.detail != self._problem:
-                log.warning("%s is down: %s", self.settings.root, error.detail)
-            self._problem = error.detail
+        except Exception as error:
+            problem = error.detail if isinstance(error, EngineError) else f"{type(error).__name__}: {error}"
+            if problem != self._problem:
+                log.warning("%s is down: %s", self.settings.root, problem)
+            self._problem = problem
         else:
             if self._problem:
                 info = self.current[1]
@@ -69,9 +75,9 @@ class Engine:
                 forget_holds(self.store, self.id)
                 self._restarted = False
             if self._problem:
-                self.needed = report_down(self.store, self.id, self._problem)
+                self.needed = report_down(self.store, self.id, self._worker, self._problem)
             else:
-                self.needed = report_up(self.store, self.id, self.current[1])
+                self.needed = report_up(self.store, self.id, self._worker, self.current[1])
         except StoreError:
             pass  # the next report makes up for it
 

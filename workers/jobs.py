@@ -9,11 +9,11 @@ from msgspec import structs
 from rq import get_current_job
 from rq.job import Job
 
-from llm_server.errors import EngineError, GatewayError
+from llm_server.errors import EngineError
 from llm_server.generation import Call, Done, Embedding, Event, Finish, Usage
 from llm_server.prompt.reply import read_reply
 from llm_server.store.leases import Hold
-from llm_server.store.orders import VERSION, Order
+from llm_server.store.orders import Order
 from workers.run import Run
 from workers.saved_prompts import SavedPrompt, saved_prompt_of
 
@@ -26,9 +26,6 @@ class SlotJob(Job):
 
 def generate(order: Order) -> None:
     run = cast(SlotJob, get_current_job()).run
-    if order.version != VERSION:
-        message = "The web server and the worker are of different versions. Try again."
-        raise GatewayError(503, "version_mismatch", message, retry_after=5)
     if refusal := run.backend.refusal(order.work, run.info):
         # It joined the model, or changed, after the job was admitted.
         raise EngineError(refusal.status, refusal.code, refusal.message)

@@ -19,6 +19,7 @@ from llm_server.store import leases
 from llm_server.store.connection import StoreError, connect
 from llm_server.store.leases import LEASE_SECONDS, WorkerRecord
 from llm_server.store.queue import sweep
+from llm_server.vital import spawn_vital
 from workers.health import Engine
 from workers.outbox import Outbox
 from workers.slot import SlotWorker
@@ -39,14 +40,14 @@ class WorkerProcess:
         self._name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self._started = int(time.time())
         self._draining = False
-        self._heart = gevent.spawn(self._beat_forever)
+        self._heart = spawn_vital(self._beat_forever)
         self.configure(config)
 
     def configure(self, config: Config) -> None:
         self.config = config
         for settings in config.backends.values():
             if settings.id not in self._engines:
-                engine = self._engines[settings.id] = Engine(settings, config, self._store)
+                engine = self._engines[settings.id] = Engine(settings, config, self._store, self._name)
                 self._watchers.spawn(self._watch, engine)
                 self._watchers.spawn(tidy_forever, engine)
         for engine in self._engines.values():
@@ -78,6 +79,7 @@ class WorkerProcess:
         slots: list[SlotWorker] = []
         while engine.needed or engine.id in self.config.backends:
             engine.look()
+            slots = [slot for slot in slots if slot in self._slots]
             while len(slots) < engine.slots:
                 slots.append(self._open_slot(engine))
             engine.report()

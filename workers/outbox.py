@@ -3,15 +3,15 @@
 import logging
 import time
 
-import gevent
 import msgspec
 from gevent.event import Event
 
 from llm_server.errors import GatewayError
 from llm_server.generation import compact
 from llm_server.store import leases
-from llm_server.store.connection import Store, StoreError, unavailable
-from workers.run import Run
+from llm_server.store.connection import Store, StoreError
+from llm_server.vital import spawn_vital
+from workers.run import Run, worker_lost
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Outbox:
         self._begun: set[Run] = set()
         self._pending = Event()
         self._urgent = Event()  # a first token, or an end, which frees a slot
-        self._writer = gevent.spawn(self._write_forever)
+        self._writer = spawn_vital(self._write_forever)
 
     def notify(self, run: Run) -> None:
         """The run has events to send."""
@@ -86,7 +86,7 @@ class Outbox:
                 run.stop()
 
     def _finish(self, run: Run, error: GatewayError | None) -> None:
-        error = error or (unavailable() if run.broken else None)
+        error = error or (worker_lost() if run.broken else None)
         rest, whole = (b"", b"") if error else (_encode(run.unsent), _encode(compact(run.events)))
         try:
             leases.finish(self._store, run.lease, run.outcome(error), rest, whole)

@@ -11,6 +11,14 @@ from llm_server.store.orders import Order
 from llm_server.store.queue import Failure
 from workers.health import Engine
 
+WORKER_LOST = "worker_lost"
+
+
+def worker_lost() -> GatewayError:
+    return GatewayError(
+        503, WORKER_LOST, "The worker stopped before the reply was whole. Try again.", retry_after=1
+    )
+
 
 class Run:
     def __init__(self, order: Order, lease: Lease, engine: Engine, notify: Callable[["Run"], None]) -> None:
@@ -69,4 +77,6 @@ class Run:
             # The engine gives no count for a call that was stopped, yet its work is the account's.
             outcome.prompt = max(outcome.prompt, self.order.prompt_tokens)
             outcome.completion += self.pieces
+        if error and error.code == WORKER_LOST:
+            outcome.fault = "worker"
         return outcome

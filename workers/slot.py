@@ -7,24 +7,28 @@ job. The leases in store/ do all three in the steps that schedule the job anyway
 import logging
 import secrets
 import traceback
+from contextlib import suppress
 from typing import Any
 
 import gevent
 from rq import Queue, SimpleWorker
+from rq.exceptions import DeserializationError
 from rq.job import Job
 
 from llm_server.errors import EngineError, GatewayError
 from llm_server.store import leases
 from llm_server.store.connection import Store, StoreError
-from llm_server.store.orders import OrderSerializer
+from llm_server.store.orders import VERSION, OrderSerializer
+from llm_server.store.queue import Failure
 from workers.health import Engine
 from workers.jobs import SlotJob
 from workers.outbox import Outbox
-from workers.run import Run
+from workers.run import Run, worker_lost
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1  # how soon an idle slot notices that it should stop
+_OTHER_VERSION = Failure(503, "version_mismatch", "The web server and the worker are of different versions.")
 
 
 class SlotWorker(SimpleWorker):
@@ -46,16 +50,10 @@ class SlotWorker(SimpleWorker):
     ) -> tuple[Job, Queue] | None:
         while not self._stop_requested:
             try:
-                taken = leases.take(self._store, self._engine.id, secrets.token_hex(8), POLL_SECONDS)
+                if job := self._take():
+                    return job, self.queues[0]
             except StoreError:
                 gevent.sleep(0.25)
-                continue
-            if taken:
-                lease, data = taken
-                job = SlotJob(lease.job, self.connection, OrderSerializer)
-                job.data = data
-                job.run = Run(job.args[0], lease, self._engine, self._outbox.notify)
-                return job, self.queues[0]
         return None
 
     def execute_job(self, job: Job, queue: Queue) -> None:
@@ -70,13 +68,29 @@ class SlotWorker(SimpleWorker):
             message = f"The reply was not whole after {seconds:g} s (max_generation_seconds)."
             error: GatewayError | None = GatewayError(504, "generation_timeout", message)
         elif isinstance(run.greenlet.value, gevent.GreenletExit):
-            error = GatewayError(
-                503, "worker_lost", "The worker stopped before the reply was whole. Try again."
-            )
+            error = worker_lost()
         else:
             error = run.greenlet.value
         run.greenlet = None
         self._outbox.end(run, error)
+
+    def _take(self) -> SlotJob | None:
+        if not self._engine.reachable:  # another worker may reach it, and should get its jobs
+            gevent.sleep(0.05)
+            return None
+        taken = leases.take(self._store, self._engine.id, secrets.token_hex(8), POLL_SECONDS)
+        if not taken:
+            return None
+        lease, data = taken
+        job = SlotJob(lease.job, self.connection, OrderSerializer)
+        job.data = data
+        with suppress(DeserializationError):
+            if job.args[0].version == VERSION:
+                job.run = Run(job.args[0], lease, self._engine, self._outbox.notify)
+                return job
+        outcome = leases.Outcome(0, 0, 0, str(lease.hold), failure=_OTHER_VERSION, fault="worker")
+        leases.finish(self._store, lease, outcome, b"", b"")
+        return None
 
     def _perform(self, job: SlotJob) -> GatewayError | None:
         try:

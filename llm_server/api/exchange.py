@@ -105,9 +105,7 @@ class Exchange:
         self.reply, self._detached = self.pipeline.submit(request, self.caller, delivery), detached
         client = self.environ.get("gunicorn.socket")
         if client and not detached and self.reply.admitted.cache != "hit":
-            # A socket that closes becomes readable, so one that waits costs no polling.
-            self._watcher = gevent.get_hub().loop.io(client.fileno(), 1)
-            self._watcher.start(self._readable, client)
+            self._watch(client)
         return self.reply
 
     def close(self) -> None:
@@ -137,14 +135,27 @@ class Exchange:
             )
         log.log(logging.DEBUG if quiet else logging.INFO, f"{line} error={code}" if code else line)
 
+    def _watch(self, client: socket.socket) -> None:
+        """A socket that closes becomes readable, so one that waits costs no polling."""
+        self._watcher = gevent.get_hub().loop.io(client.fileno(), 1)
+        self._watcher.start(self._readable, client)
+
     def _readable(self, client: socket.socket) -> None:
-        self._stop_watching()
+        self._watcher.stop()
         gevent.spawn(self._look_at, client)
 
     def _look_at(self, client: socket.socket) -> None:
+        if self._watcher is None:
+            return
+        self._stop_watching()
         with suppress(OSError):
-            if client.recv(1, socket.MSG_PEEK):
+            sent = client.recv(16, socket.MSG_PEEK)
+            if sent.strip():
                 return  # its next request
+            if sent:  # some clients end a body with a line break that they did not count
+                client.recv(len(sent))
+                self._watch(client)
+                return
         if self.reply:
             self.reply.interrupt(client_left())
 

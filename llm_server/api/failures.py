@@ -40,7 +40,7 @@ def as_gateway_error(error: Exception) -> GatewayError:
         return unavailable(error)
     # An exception's text may quote a prompt, so only its kind and place are logged.
     log.error("unexpected %s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-    return GatewayError(500, "internal_error", "The server failed. Its log has more under this request's id.")
+    return GatewayError(500, "internal_error", "The server failed. Its log has more.")
 
 
 def _respond(raised: Exception) -> Response:

@@ -6,14 +6,14 @@ from llm_server.generation import EngineInfo
 from llm_server.store.connection import Store
 
 
-def report_up(store: Store, backend: str, info: EngineInfo) -> bool:
+def report_up(store: Store, backend: str, worker: str, info: EngineInfo) -> bool:
     """Returns whether the backend is still needed: a model routes to it, or a job holds one of its slots."""
-    return bool(store.run("report_health", backend, msgspec.json.encode(info), info.slots))
+    return bool(store.run("report_health", backend, worker, msgspec.json.encode(info), info.slots))
 
 
-def report_down(store: Store, backend: str, problem: str) -> bool:
+def report_down(store: Store, backend: str, worker: str, problem: str) -> bool:
     """Returns whether the backend is still needed."""
-    return bool(store.run("report_health", backend, "", problem))
+    return bool(store.run("report_health", backend, worker, "", problem))
 
 
 def set_drained(store: Store, backend: str, drained: bool) -> None:

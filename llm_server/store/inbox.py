@@ -14,11 +14,12 @@ from llm_server.errors import GatewayError
 from llm_server.store.connection import TIMEOUT_SECONDS, Store, StoreError, unavailable
 from llm_server.store.queue import Failure
 from llm_server.store.wire import Channel, pack
+from llm_server.vital import spawn_vital
 
 log = logging.getLogger(__name__)
 
-# The first byte of a message, as lua/_mail.lua writes it. JSON follows.
-EVENTS, LAST_EVENTS, FAILURE = b"ezx"
+# The first byte of a message, as lua/_mail.lua writes it. JSON follows, or a parcel's name.
+LAST_EVENTS, FAILURE, PARCEL = b"zxp"
 
 
 class Ticket:
@@ -36,7 +37,11 @@ class Ticket:
         self.messages: SimpleQueue[bytes] = SimpleQueue()
 
     def fail(self, error: GatewayError) -> None:
-        self.messages.put(b"x" + msgspec.json.encode(Failure.of(error)))
+        self.messages.put(_failure(error))
+
+
+def _failure(error: GatewayError) -> bytes:
+    return b"x" + msgspec.json.encode(Failure.of(error))
 
 
 class Inbox:
@@ -50,7 +55,7 @@ class Inbox:
         self.retired: list[str] = []
         self.tickets: dict[bytes, Ticket] = {}
         self.subscribed = Event()
-        self._reader = gevent.spawn(self._run)
+        self._reader = spawn_vital(self._run)
 
     def open(self, request: str) -> Ticket:
         if not self.web:
@@ -61,12 +66,20 @@ class Inbox:
     def discard(self, ticket: Ticket) -> None:
         self.tickets.pop(ticket.request.encode(), None)
 
-    def reset(self) -> None:
-        """Give up a subscription that has gone silent."""
+    def fetch(self, parcel: bytes) -> bytes:
+        """The message that a parcel's name stands for."""
+        try:
+            message: bytes | None = self._store.redis.get(self._store.names.parcel + parcel.decode())
+        except StoreError as error:
+            return _failure(unavailable(error))
+        return message or _failure(unavailable())
+
+    def reset(self, why: str) -> None:
+        """Give up the subscription, and with it every open request."""
         if self.web:
-            log.warning("lost the subscription to Redis: it does not answer")
+            log.warning("lost the subscription to Redis: %s", why)
             self._reader.kill()
-            self._reader = gevent.spawn(self._run)
+            self._reader = spawn_vital(self._run)
 
     def close(self) -> None:
         self._reader.kill()
@@ -94,10 +107,11 @@ class Inbox:
         tickets = self.tickets
         while True:
             for line in channel.reply()[2].split(b"\n"):
-                request, _, message = line.partition(b" ")
-                if ticket := tickets.get(request):
-                    ticket.waiting = False
-                    ticket.messages.put(message)
+                requests, _, message = line.partition(b" ")
+                for request in requests.split(b","):
+                    if ticket := tickets.get(request):
+                        ticket.waiting = False
+                        ticket.messages.put(message)
 
     def _retire(self) -> None:
         self.subscribed.clear()

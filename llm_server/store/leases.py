@@ -51,8 +51,8 @@ class Outcome(Struct, omit_defaults=True):
     first: int | None = None  # milliseconds to the first token
     reuse: str = ""
     failure: Failure | None = None
-    # With a fault the job may move: the backend is down, or it is up and failed this job.
-    fault: Literal["down", "backend"] | None = None
+    # With a fault the job may move: its backend is down, or is up and failed it, or its worker stopped it.
+    fault: Literal["down", "backend", "worker"] | None = None
     detail: str | None = None  # for the operator
 
 

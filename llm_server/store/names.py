@@ -31,6 +31,8 @@ class Names(Struct, frozen=True):
     queue: str = "rq:queue:"  # backend -> RQ's list of jobs that have a slot
     bell: str = "bell:"  # backend -> list: an item for each of those jobs, which idle workers block on
     waiters: str = "waiters:"  # job -> hash: request -> where to send its events
+    joined: str = "joined"  # set of the jobs that a second request has joined
+    parcel: str = "parcel:"  # request:time -> a message too large to publish; expires
     log: str = "log:"  # job -> list of its events so far, for those who join late
     leases: str = "leases"  # sorted set: job -> when its slot is taken back
 
@@ -40,6 +42,7 @@ class Names(Struct, frozen=True):
     backends: str = "backends"  # sorted set: backend -> when a worker last checked it
     backend: str = "backend:"  # backend -> hash: health, slots, EngineInfo
     backends_version: str = "backends-version"  # changes with any EngineInfo
+    vouched: str = "vouched:"  # backend -> sorted set: worker -> until when it says that it is up
     free: str = "free:"  # backend -> sorted set: slot -> since when
     busy: str = "busy:"  # backend -> hash: slot -> job
     holds: str = "holds:"  # backend -> hash: slot -> the scope and prefixes that it has cached
@@ -58,18 +61,17 @@ class Names(Struct, frozen=True):
 
     # What happened.
     ledger: str = "ledger"  # list of Entry, not yet added to the figures
-    ledger_lock: str = "ledger-lock"
-    usage: str = "usage:"
-    usage_day: str = "usage-day:"
-    totals: str = "totals"
-    series: str = "series:"
-    recent: str = "recent"
-    speeds: str = "speeds"
+    usage: str = "usage:"  # "days" -> sorted set of days; "ranks:" and a day -> accounts by engine time
+    usage_day: str = "usage-day:"  # version:day -> hash: account -> its usage by model
+    totals: str = "totals"  # hash: model|counter -> amount
+    series: str = "series:"  # step:start -> hash of counters; "sampled" -> when last; both expire
+    recent: str = "recent"  # sorted set: Entry -> time
+    speeds: str = "speeds"  # hash: backend -> Speed
 
     # The admin pages.
-    session: str = "session:"
-    sign_ins: str = "sign-ins:"
-    audit: str = "audit"
+    session: str = "session:"  # key id -> sorted set: SHA-256 of a token -> when it expires
+    sign_ins: str = "sign-ins:"  # SHA-256 of an address -> its failed attempts
+    audit: str = "audit"  # sorted set: Action -> time
 
     # Saved prompts and document caches.
     seen: str = "seen:"

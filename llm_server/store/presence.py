@@ -17,6 +17,7 @@ from llm_server.store.leases import LEASE_SECONDS
 from llm_server.store.ledger import Entry
 from llm_server.store.queue import sweep
 from llm_server.store.routes import Route
+from llm_server.vital import spawn_vital
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class Presence:
         self._own = store.apart()
         self._lock = Semaphore()
         self._version = "?"
+        self._known_as = ""
         self._answered = time.monotonic()
         self._entries: deque[bytes] = deque(maxlen=UNSENT_ENTRIES)
         self._followed: deque[Ticket] = deque()
@@ -50,7 +52,7 @@ class Presence:
         self.alive = False
         self.inbox.subscribed.wait(2)
         self.beat()
-        self._heart = gevent.spawn(self._run)
+        self._heart = spawn_vital(self._run)
 
     def check(self) -> None:
         """Refuse at once while Redis is known to be away, rather than let each request time out."""
@@ -83,7 +85,7 @@ class Presence:
                     log.warning("Redis does not answer: %s", error)
                 self.alive = False
                 if time.monotonic() - self._answered > LEASE_SECONDS - 2:
-                    self.inbox.reset()
+                    self.inbox.reset("it does not answer")
 
     def close(self) -> None:
         self._heart.kill()
@@ -118,8 +120,13 @@ class Presence:
         entries = [self._entries.popleft() for _ in range(min(len(self._entries), 10_000))]
         retired = self.inbox.retired[:]
         pulse = Pulse(self.inbox.web, retired, self.routes, self._version, [ticket.job for ticket in tickets])
-        version, engines, self.wait_ms, places = self._own.run("pulse", msgspec.json.encode(pulse), *entries)
+        new, version, engines, self.wait_ms, places = self._own.run(
+            "pulse", msgspec.json.encode(pulse), *entries
+        )
         del self.inbox.retired[: len(retired)]
+        if new and pulse.web == self._known_as:
+            self.inbox.reset("it has forgotten this process")
+        self._known_as = pulse.web
         if version.decode() != self._version:
             self._version = version.decode()
             self.engines = {

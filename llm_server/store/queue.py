@@ -29,6 +29,9 @@ class Failure(Struct, frozen=True, omit_defaults=True):
         )
 
 
+_REVOKED = Failure(401, "invalid_api_key", "The API key has been revoked.")
+
+
 class CacheBounds(Struct, frozen=True):
     ttl: int  # milliseconds
     max_entries: int
@@ -90,6 +93,8 @@ def no_backend() -> GatewayError:
 
 
 def _refusal(admission: Admission, limit: str, seconds: float) -> GatewayError:
+    if limit == "key":
+        return _REVOKED.error()
     if limit == "backend":
         return no_backend()
     if limit == "max_queue":
@@ -109,12 +114,14 @@ def _refusal(admission: Admission, limit: str, seconds: float) -> GatewayError:
 def cancel_job(store: Store, job: str) -> int:
     """End every request that waits on a job. Returns how many did."""
     failure = Failure(410, "request_cancelled", "The operator cancelled this request.")
-    return int(store.run("cancel", msgspec.json.encode(failure), "job", job, ""))
+    return int(store.run("cancel", msgspec.json.encode(failure), "", "", job))
 
 
 def cancel_account(store: Store, account: str, key: str = "") -> None:
-    failure = Failure(401, "invalid_api_key", "The API key has been revoked.")
-    store.run("cancel", msgspec.json.encode(failure), "account", account, key)
+    """End the requests of an account, or of one of its keys, a page at a time."""
+    jobs = store.run("jobs_of", account)
+    for start in range(0, len(jobs), 200):
+        store.run("cancel", msgspec.json.encode(_REVOKED), account, key, *jobs[start : start + 200])
 
 
 def sweep(store: Store) -> None:

@@ -4,7 +4,9 @@ from collections import Counter
 import pytest
 
 from llm_server.errors import GatewayError
+from llm_server.store.health import report_down
 from llm_server.store.queue import BATCH_PRIORITY, CacheBounds, Failure, cancel_account
+from tests.support.parts import wait_until
 from tests.support.scheduler import Scheduler
 
 BROKEN = Failure(502, "engine_error", "It broke.")
@@ -252,3 +254,54 @@ def test_any_mix_of_steps_idles_no_slot_and_leaks_nothing(scheduler, seed):
         ]
         used = int(redis.hget(names.limits + name, "used") or 0)
         assert used == sum(entry.prompt_tokens + entry.completion_tokens for entry in paid)
+
+
+def test_max_running_does_not_starve_the_accounts_request_for_another_model(scheduler):
+    queue = scheduler(a=1, b=1)
+    queue.redis.hset(queue.names.routes, mapping={"m": "a", "other": "b"})
+    for model in ("m", "m", "m", "other"):
+        queue.submit("x", model=model, pool=model, max_running=1)
+    assert [job.model for job in queue.serve()] == ["m", "other", "m", "m"]
+
+
+def test_each_waiter_of_a_shared_job_has_its_own_time_limit(scheduler):
+    queue, twin = scheduler(), {"entry": "e", "read": True, "share": True}
+    queue.submit("first")
+    queue.submit("patient", **twin)
+    queue.submit("hasty", max_wait=1, **twin)
+    wait_until(lambda: queue.store.run("sweep") or queue.ledger())
+    queue.serve()
+    ends = {entry.account: entry.code for entry in queue.ledger()}
+    assert ends == {"first": "", "patient": "", "hasty": "queue_timeout"}
+
+
+def test_time_spent_running_does_not_count_as_waiting_after_a_restart(scheduler):
+    queue = scheduler()
+    queue.submit("x", max_wait=1)
+    ((lease, _, _),) = queue.start()
+    began = queue.redis.time()
+    wait_until(lambda: queue.redis.time()[0] > began[0])
+    queue.expire(lease)
+    queue.serve()
+    assert [entry.status for entry in queue.ledger()] == [200]
+
+
+def test_revoking_reaches_a_request_that_follows_anothers_job_or_is_still_arriving(scheduler):
+    queue, twin = scheduler(), {"entry": "e", "read": True, "share": True}
+    queue.submit("first")
+    queue.submit("leader", **twin)
+    queue.submit("revoked", **twin)
+    cancel_account(queue.store, "revoked")
+    assert [(entry.account, entry.status) for entry in queue.ledger()] == [("revoked", 401)]
+    with pytest.raises(GatewayError, match="revoked"):
+        queue.submit("revoked", key="key_gone")
+
+
+def test_backend_stays_up_while_any_worker_reaches_it(scheduler):
+    queue = scheduler()
+    report_down(queue.store, "a", "walled-off", "cannot connect")
+    queue.submit("x")
+    report_down(queue.store, "a", "worker", "cannot connect")
+    assert (queue.start(), queue.redis.zcard(queue.names.waiting)) == ([], 1)
+    with pytest.raises(GatewayError, match="No engine"):
+        queue.submit("x")

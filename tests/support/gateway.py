@@ -21,6 +21,7 @@ _TRANSIENT = (
     "job",
     "queue",
     "bell",
+    "joined",
     "waiters",
     "log",
     "leases",

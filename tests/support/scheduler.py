@@ -29,14 +29,15 @@ class Scheduler:
         self.redis.hset(self.names.routes, "m", ",".join(slots))
         self.redis.zadd(self.names.routed, {"m": "+inf"})
         for backend, count in slots.items():
-            report_up(self.store, backend, EngineInfo("llama.cpp", count, 4096, "weights"))
+            report_up(self.store, backend, "worker", EngineInfo("llama.cpp", count, 4096, "weights"))
             self.redis.hset(self.names.backend + backend, "up_until", 2**50)
 
     def submit(self, account, **terms):
         """Returns what admit does. Terms are an Admission's fields."""
         number = next(self._numbers)
         usual = NO_LIMITS | {
-            "id": f"job{number}", "request": f"req{number}", "key": "", "model": "m", "pool": "m", "unfit": "",
+            "id": f"job{number}", "request": f"req{number}", "key": "", "model": "m", "pool": "m",
+            "unfit": "",
             "prefixes": "", "prompt": 10, "output": 10, "reserved": 20, "priority": 0, "weight": 1,
             "slack": 2048, "max_queue": 10**6, "max_wait": 10**7,
         }  # fmt: skip

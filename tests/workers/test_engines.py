@@ -163,3 +163,60 @@ def test_engine_that_cannot_count_gets_a_shorter_prompt_after_its_overflow(start
     assert reply.ok
     assert int(reply.headers["x-trimmed-messages"]) > 0
     assert gateway.engine.paths.count("/v1/chat/completions") > 1
+
+
+def test_client_that_sent_a_stray_line_break_is_still_seen_to_leave(gateway):
+    gateway.engine.hold()
+    with gateway.raw_chat() as client:
+        wait_until(lambda: gateway.engine.running)
+        client.sendall(b"\r\n")
+    wait_until(lambda: gateway.engine.cancelled == 1, timeout=5)
+
+
+def test_reply_larger_than_redis_will_publish_arrives_whole(start_gateway):
+    gateway = start_gateway({"reply": ["x" * 1_000_000] * 40})
+    assert len(content(gateway.chat())) == 40_000_000
+    assert "lost the subscription" not in gateway.logs()
+
+
+def test_job_of_another_version_gets_an_error_and_costs_no_slot(start_gateway):
+    gateway = start_gateway({"slots": 1})
+    redis, names = gateway.store.redis, gateway.store.names
+    gateway.engine.hold()
+    with ThreadPoolExecutor(2) as pool:
+        replies = pool.map(lambda _: gateway.chat(), range(2))
+        (job,) = wait_until(lambda: redis.zrange(names.waiting, 0, -1))
+        redis.hset(names.job + job.decode(), "data", '["workers.jobs.generate", null, [{"version": 2}], {}]')
+        gateway.engine.release()
+    assert [reply.json()["error"]["code"] for reply in replies if not reply.ok] == ["version_mismatch"]
+    assert gateway.chat().ok
+
+
+def test_job_that_outlasts_a_workers_drain_starts_again_on_another(start_gateway):
+    gateway = start_gateway(server={"drain_seconds": 0.1})
+    gateway.engine.hold(after=2)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(gateway.chat)
+        wait_until(lambda: gateway.engine.running)
+        gateway.workers[0].stop()
+        gateway.engine.release()
+        gateway.workers[0].start()
+    assert content(reply.result()) == HELLO
+
+
+def test_request_ends_when_redis_loses_everything(start_gateway):
+    gateway = start_gateway()
+    redis = gateway.store.redis
+    gateway.engine.hold()
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(gateway.chat)
+        wait_until(lambda: gateway.engine.running)
+        redis.eval(
+            "redis.call('DEL', unpack(redis.call('KEYS', ARGV[1])))",
+            0,
+            gateway.config.server.redis_prefix + "*",
+        )
+    assert reply.result().json()["error"]["code"] == "store_unavailable"
+    gateway.engine.release()
+    key = gateway.new_key()
+    wait_until(lambda: gateway.chat(key=key).ok, interval=0.2)

@@ -84,10 +84,16 @@ local function dispatch(pool)
   end
 end
 
-local function dispatch_all()
-  local done = {}
+local function dispatch_all(except)
+  local done = { [except or ''] = true }
   for _, line in ipairs(lines_in(nil)) do
     if not done[line.pool] then dispatch(line.pool) end
     done[line.pool] = true
   end
+end
+
+-- A job has given up its slot. If its account has a max_running, the other pools get the first turn at it.
+local function dispatch_after(job)
+  if job.max_running > 0 then dispatch_all(job.pool) end
+  dispatch(job.pool)
 end

@@ -47,14 +47,23 @@ local function conclude(job, failure, outcome, rest, whole)
   end
   -- The account that started the job pays for it, even if it did not stay.
   if job.starter then record(job.request, job.starter, job, job.starter.failure, outcome) end
+  if job.priorities then call('SREM', K.joined, job.id) end
   call('DEL', K.job .. job.id, K.waiters .. job.id, K.log .. job.id)
 end
 
-local function set_priority(job, priority)
-  if job.state ~= 'waiting' or priority == job.priority then return end
-  dequeue(job)
-  job.priority = priority
-  enqueue(job)
+-- A job that others have joined counts its waiters at each priority, and waits at the highest.
+local function count_waiter(job, priority, step)
+  local counts, highest = job.priorities, -math.huge
+  counts['' .. priority] = (counts['' .. priority] or 0) + step
+  for each, count in pairs(counts) do
+    if count > 0 then highest = math.max(highest, tonumber(each)) end
+  end
+  if job.state == 'waiting' and highest ~= job.priority and highest > -math.huge then
+    dequeue(job)
+    job.priority = highest
+    enqueue(job)
+  end
+  save_job(job)
 end
 
 -- One request stops waiting. The job goes on for any others, and is cancelled with the last.
@@ -72,13 +81,9 @@ local function leave(job, request, failure)
   else
     record(request, who, job, failure, NOTHING)
   end
-  if call('EXISTS', K.waiters .. job.id) == 1 then
-    if job.state == 'waiting' and job.mixed and who.priority == job.priority then
-      local highest = -math.huge
-      for _, other in ipairs(call('HVALS', K.waiters .. job.id)) do highest = math.max(highest, details(other).priority) end
-      set_priority(job, highest)
-    end
-  elseif job.state == 'running' then
+  if job.priorities then count_waiter(job, who.priority, -1) end
+  if call('EXISTS', K.waiters .. job.id) == 1 then return end
+  if job.state == 'running' then
     -- The slot stays leased until the worker has really stopped the engine.
     stop_sharing(job)
     call('HSET', K.job .. job.id, 'cancelled', 1)
@@ -95,9 +100,10 @@ end
 -- already seen some of its reply.
 local function retry(job, failure, outcome)
   local row = call('HMGET', K.job .. job.id, 'sent', 'cancelled')
-  if job.state == 'running' then job.failures = (job.failures or 0) + 1 end
-  if row[1] or row[2] or (job.failures or 0) >= ATTEMPTS then
-    return conclude(job, failure, outcome)
+  if job.state == 'running' then job.failures, job.restarted = (job.failures or 0) + 1, now end
+  if row[2] then return conclude(job, failure, outcome) end
+  if row[1] or (job.failures or 0) >= ATTEMPTS then
+    return conclude(job, failure, { prompt = 0, completion = 0, cached = 0, hold = outcome.hold })
   end
   vacate(job, 0, outcome.hold)
   call('HDEL', K.job .. job.id, 'holder')

@@ -9,7 +9,13 @@
 --include cache
 local job, web, streaming = cjson.decode(ARGV[1]), ARGV[2], ARGV[3]
 local request, account = job.request, job.account
-local who = { account = account, key = job.key, created = now, priority = job.priority, cache = job.read and 'miss' or 'bypass' }
+local MOST_WAITERS = 1000 -- on one job; the next makes a job of its own, so no step has unbounded work
+local who = {
+  account = account, key = job.key, created = now, priority = job.priority, cache = job.read and 'miss' or 'bypass',
+  max_wait = not job.batch and job.max_wait or nil,
+}
+-- It was good when the request began, but a body can take long to arrive.
+if job.key ~= '' and call('HEXISTS', K.key_ids, job.key) == 0 then return { 'refused', 'key', 0 } end
 
 local function wait_on(id)
   call('HSET', K.waiters .. id, request, streaming .. web .. cjson.encode(who))
@@ -36,16 +42,15 @@ if job.read then
     return { 'hit', row[1] }
   end
   local twin = job.share and call('GET', K.flight .. job.entry)
-  twin = twin and load_job(twin)
+  twin = twin and call('HLEN', K.waiters .. twin) < MOST_WAITERS and load_job(twin)
   if twin then
     who.cache = 'shared'
     wait_on(twin.id)
-    if job.priority ~= twin.priority then
-      twin.mixed = true
-      if not job.batch then twin.deadline = twin.deadline or now + job.max_wait end
-      save_job(twin)
-      set_priority(twin, math.max(job.priority, twin.priority))
-    end
+    call('SADD', K.joined, twin.id)
+    if who.max_wait then twin.deadline = math.min(twin.deadline or math.huge, now + who.max_wait) end
+    if twin.state == 'waiting' then call('ZADD', K.waiting, twin.deadline or '+inf', twin.id) end
+    twin.priorities = twin.priorities or { ['' .. twin.priority] = 1 }
+    count_waiter(twin, job.priority, 1)
     local ahead, wait = 0, 0
     if twin.state == 'waiting' then ahead, wait = forecast(twin) end
     local result = { 'shared', twin.id, ahead, wait, math.ceil(debt(account, 'tokens', job.per_minute)) }

@@ -1,23 +1,14 @@
 #!lua flags=allow-oom
--- End requests on the operator's word: those of one job, or those of an account.
--- ARGV: a Failure; 'job' and its id, or 'account', its name and one key's id ('' for all).
+-- End requests on the operator's word.
+-- ARGV: a Failure; whose requests: an account and one key's id, each '' for any; the jobs to look in.
 -- Result: how many requests were ended.
 --include ending
-local failure, by_job, name, key = cjson.decode(ARGV[1]), ARGV[2] == 'job', ARGV[3], ARGV[4]
-local ids = { name }
-if not by_job then
-  ids = call('ZRANGE', K.leases, 0, -1)
-  for _, line in ipairs(lines_in(nil)) do
-    for _, id in ipairs(call('ZRANGE', lane_of(line.name, name), 0, -1)) do ids[#ids + 1] = id end
-  end
-end
-
-local ended = 0
-for _, id in ipairs(ids) do
-  local job, waiters = load_job(id), call('HGETALL', K.waiters .. id)
+local failure, account, key, ended = cjson.decode(ARGV[1]), ARGV[2], ARGV[3], 0
+for n = 4, #ARGV do
+  local job, waiters = load_job(ARGV[n]), call('HGETALL', K.waiters .. ARGV[n])
   for i = 1, #waiters, 2 do
     local who = details(waiters[i + 1])
-    if by_job or (who.account == name and (key == '' or who.key == key)) then
+    if (account == '' or who.account == account) and (key == '' or who.key == key) then
       leave(job, waiters[i], failure)
       ended = ended + 1
     end

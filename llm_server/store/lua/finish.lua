@@ -11,7 +11,7 @@ local failure = outcome.failure
 
 if outcome.fault == 'down' then
   call('HSET', K.backend .. job.backend, 'up_until', 0)
-  call('DEL', K.holds .. job.backend)
+  call('DEL', K.holds .. job.backend, K.vouched .. job.backend)
 elseif outcome.fault == 'backend' then
   job.unfit = job.unfit .. job.backend .. ','
 end
@@ -26,5 +26,5 @@ else
   end
   conclude(job, failure, outcome, rest, whole)
 end
-dispatch(job.pool)
+dispatch_after(job)
 post()

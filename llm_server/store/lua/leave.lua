@@ -8,7 +8,7 @@ for i = 2, #ARGV do
   local job = id and load_job(id)
   if job then
     leave(job, ARGV[i], LEFT)
-    if job.state == 'leased' then dispatch(job.pool) end
+    if job.state == 'leased' then dispatch_after(job) end
   end
 end
 post()

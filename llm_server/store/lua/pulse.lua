@@ -1,11 +1,11 @@
 #!lua flags=allow-oom
 -- A web process says that it is alive and which backends its models have, and catches up.
 -- ARGV: a Pulse (presence.py); ledger entries.
--- Result: {backends version, {backend, EngineInfo, ...} unless that version is known,
+-- Result: {1 if Redis did not know the process, backends version, {backend, EngineInfo, ...} unless that version is known,
 --          the longest wait for a newcomer, {jobs ahead, wait, ...} for the jobs asked about (-1: not waiting)}
 --include outlook
 local pulse = cjson.decode(ARGV[1])
-call('ZADD', K.webs, now + LEASE, pulse.web)
+local new = call('ZADD', K.webs, now + LEASE, pulse.web)
 for _, web in ipairs(pulse.retired) do call('ZADD', K.webs, 0, web) end
 for i = 2, #ARGV do call('RPUSH', K.ledger, ARGV[i]) end
 
@@ -30,4 +30,4 @@ for i, id in ipairs(pulse.jobs) do
   if job and job.state == 'waiting' then ahead, wait = forecast(job) end
   places[2 * i - 1], places[2 * i] = ahead, wait
 end
-return { version, engines, longest, places }
+return { new, version, engines, longest, places }

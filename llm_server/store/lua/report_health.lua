@@ -1,16 +1,24 @@
 #!lua flags=allow-oom
--- A worker says how it found a backend.
--- ARGV: the backend; its EngineInfo, or '' if it is down; its slots, or else what is wrong.
+-- A worker says how it found a backend. It is up for as long as any worker vouches for it.
+-- ARGV: the backend; the worker; its EngineInfo, or '' if it is down; its slots, or else what is wrong.
 -- Result: 1 if a model still routes to the backend or a job holds one of its slots.
---include dispatch
-local id, info = ARGV[1], ARGV[2]
-local backend = K.backend .. id
+--include ending
+local id, worker, info = ARGV[1], ARGV[2], ARGV[3]
+local backend, vouched = K.backend .. id, K.vouched .. id
 call('ZADD', K.backends, now, id)
+call('ZREMRANGEBYSCORE', vouched, '-inf', now)
 if info == '' then
-  call('HSET', backend, 'up_until', 0, 'error', ARGV[3], 'error_at', now)
-  call('DEL', K.holds .. id)
+  call('ZREM', vouched, worker)
+  local latest = call('ZRANGE', vouched, -1, -1, 'WITHSCORES')[2]
+  call('HSET', backend, 'up_until', latest or 0, 'error', ARGV[4], 'error_at', now)
+  if not latest then
+    call('DEL', K.holds .. id)
+    -- No worker will take the jobs that have its slots but have not started, so they go back in line.
+    for _, unclaimed in ipairs(call('LRANGE', K.queue .. id, 0, -1)) do retry(load_job(unclaimed), nil, NOTHING) end
+  end
 else
-  local slots, old = tonumber(ARGV[3]), call('HMGET', backend, 'info', 'slots')
+  local slots, old = tonumber(ARGV[4]), call('HMGET', backend, 'info', 'slots')
+  call('ZADD', vouched, now + LEASE, worker)
   call('HSET', backend, 'up_until', now + LEASE)
   if old[1] ~= info then
     call('HSET', backend, 'info', info, 'slots', slots)
@@ -24,8 +32,8 @@ else
       end
     end
   end
-  dispatch_all()
 end
+dispatch_all()
 
 for _, route in ipairs(call('HVALS', K.routes)) do
   if string.find(route, id, 1, true) then return 1 end

@@ -32,9 +32,23 @@ for _, id in ipairs(due(K.leases, now)) do
   retry(job, trouble('worker_lost', 'The worker stopped before the reply was whole. Try again.'), outcome)
 end
 
+-- A job is due when its first waiter is. Time spent running before a restart does not count as waiting.
 for _, id in ipairs(due(K.waiting, now)) do
-  local job = load_job(id)
-  dismiss(job, trouble('queue_timeout', 'No slot came free in ' .. job.max_wait / 1000 .. ' s (max_wait_seconds). Try again.'))
+  local job, waiters, earliest = load_job(id), call('HGETALL', K.waiters .. id), nil
+  for i = 1, #waiters, 2 do
+    local who = details(waiters[i + 1])
+    local deadline = who.max_wait and math.max(who.created, job.restarted or 0) + who.max_wait
+    if deadline and deadline <= now then
+      local message = 'No slot came free in ' .. who.max_wait / 1000 .. ' s (max_wait_seconds). Try again.'
+      leave(job, waiters[i], trouble('queue_timeout', message))
+    elseif deadline then
+      earliest = math.min(earliest or deadline, deadline)
+    end
+  end
+  if call('ZADD', K.waiting, 'XX', 'CH', earliest or '+inf', id) == 1 then
+    job.deadline = earliest
+    save_job(job)
+  end
 end
 
 local wanted = {}
@@ -63,7 +77,7 @@ end
 
 for _, backend in ipairs(due(K.backends, now - FORGOTTEN)) do
   call('ZREM', K.backends, backend)
-  call('DEL', K.backend .. backend, K.free .. backend, K.holds .. backend)
+  call('DEL', K.backend .. backend, K.free .. backend, K.holds .. backend, K.vouched .. backend)
 end
 for _, entry in ipairs(due(K.cache_expiry, now)) do forget(entry) end
 call('ZREMRANGEBYSCORE', K.workers, '-inf', now)

@@ -16,8 +16,20 @@ from llm_server.backends.connection import Link
 from llm_server.backends.framing import payloads
 from llm_server.config import BackendConfig
 from llm_server.errors import EngineError, GatewayError, unsupported
-from llm_server.generation import Call, Done, EngineInfo, Event, Finish, Placement, Prompt, Usage, Work
+from llm_server.generation import (
+    Call,
+    Done,
+    EngineInfo,
+    Event,
+    Finish,
+    Message,
+    Placement,
+    Prompt,
+    Usage,
+    Work,
+)
 from llm_server.prompt.stopping import until_stop
+from llm_server.prompt.turns import is_irregular, regular
 
 T = TypeVar("T")
 Events = Generator[Event, None, None]
@@ -35,6 +47,15 @@ BEGIN_OF_TEXT = (
 
 _LOOK_SECONDS = 10
 _DRAIN_SECONDS = 0.05
+_IRREGULAR = Call(
+    (
+        Message.of("user", "Alfa"),
+        Message.of("user", "Bravo"),
+        Message.of("assistant", "Charlie"),
+        Message.of("system", "Delta"),
+        Message.of("user", "Echo"),
+    )
+)
 
 
 class SavedState(Struct, frozen=True):
@@ -56,6 +77,7 @@ class Backend(ABC):
         self.config = config
         self.assumptions: dict[str, str] = {}  # for the operator, by setting: what a probe had to guess
         self._link = Link(config)
+        self._strict: dict[str, bool] = {}  # by fingerprint: whether the template needs regular turns
 
     @abstractmethod
     def recognises(self) -> bool:
@@ -112,6 +134,22 @@ class Backend(ABC):
     def _refusal(self, call: Call) -> GatewayError | None:
         """What `abilities` cannot express."""
         return None
+
+    def _ordered(self, call: Call, info: EngineInfo) -> Call:
+        """Some templates reject a late system message or two user messages in a row, and some drop one."""
+        if call is _IRREGULAR or not is_irregular(call.messages):
+            return call
+        if info.fingerprint not in self._strict:
+            try:
+                prompt = self.render(_IRREGULAR, info)
+            except GatewayError as error:
+                if error.code not in ("engine_refused", "engine_error"):
+                    raise
+                prompt = ""
+            lost = prompt is not None and any(each.text not in prompt for each in _IRREGULAR.messages)
+            self._strict[info.fingerprint] = lost
+        strict = self._strict[info.fingerprint]
+        return msgspec.structs.replace(call, messages=regular(call.messages)) if strict else call
 
     def _setting(self, name: str, told: int | None, assumed: int) -> int:
         """The operator's `slots` or `context`, but never more than the engine says that it has."""

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct, field
 
 from llm_server import constraints
-from llm_server.backends import failures, llama_vocabulary, openai_reply, openai_request
+from llm_server.backends import failures, llama_samplers, llama_vocabulary, openai_reply, openai_request
 from llm_server.backends.abilities import Abilities, same_names
 from llm_server.backends.contract import (
     ASSUMED_CONTEXT,
@@ -143,10 +143,13 @@ class LlamaCpp(Backend):
     def render(self, call: Call, info: EngineInfo) -> str | None:
         if not call.messages:
             return super().render(call, info)
-        return self._ask(_Answer, "/apply-template", self._chat(call), self.config.silence_seconds).prompt
+        body = self._chat(call, info)
+        return self._ask(_Answer, "/apply-template", body, self.config.silence_seconds).prompt
 
     def generate(self, call: Call, info: EngineInfo, placement: Placement) -> Events:
         body = self.abilities.sampling(call.sampling)
+        if llama_samplers.has_grammar(call):
+            body = llama_samplers.nudged(body)
         body |= {"stream": True, "id_slot": placement.slot, "cache_prompt": placement.reuse}
         body["n_predict"] = call.max_tokens or info.context
         if "seed" in body:
@@ -160,7 +163,7 @@ class LlamaCpp(Backend):
         if not call.messages:
             body |= self._named | {"prompt": self._raw(call.prompt, info), "stop": call.stop}
             return self._stream("/completion", body, partial(_read_pieces, call))
-        body |= self._chat(call) | openai_request.STREAMED
+        body |= self._chat(call, info) | openai_request.STREAMED
         if call.stop:
             body["timings_per_token"] = True
         return self._stream("/v1/chat/completions", body, partial(_read_chat, call))
@@ -181,8 +184,11 @@ class LlamaCpp(Backend):
     def erase_slot(self, slot: int) -> None:
         self._act(slot, "erase", "")
 
-    def _chat(self, call: Call) -> dict[str, Any]:
-        body: dict[str, Any] = self._named | openai_request.conversation(call)
+    def _refusal(self, call: Call) -> GatewayError | None:
+        return llama_samplers.refusal(call)
+
+    def _chat(self, call: Call, info: EngineInfo) -> dict[str, Any]:
+        body: dict[str, Any] = self._named | openai_request.conversation(self._ordered(call, info))
         if call.toolset and (name := call.toolset.named):
             # The engine takes a named choice for "auto", so that tool is made the only one.
             body["tools"] = [tool for tool in body["tools"] if tool["function"]["name"] == name]

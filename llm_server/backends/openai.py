@@ -112,7 +112,7 @@ class OpenAI(Backend):
     def _prompt(self, call: Call, info: EngineInfo) -> dict[str, Any]:
         if not call.messages:
             return {"model": info.model, "prompt": call.prompt}
-        body = {"model": info.model} | openai_request.conversation(call)
+        body = {"model": info.model} | openai_request.conversation(self._ordered(call, info))
         if call.reasoning_effort:
             body["reasoning_effort"] = call.reasoning_effort
         return body

@@ -10,7 +10,18 @@ from msgspec.structs import replace
 from llm_server.backends import discover
 from llm_server.config import BackendConfig
 from llm_server.errors import CONTEXT_EXCEEDED, EngineError, GatewayError
-from llm_server.generation import Call, Finish, Message, Placement, Sampling, Tool, ToolCall, Toolset, collect
+from llm_server.generation import (
+    Call,
+    Constraint,
+    Finish,
+    Message,
+    Placement,
+    Sampling,
+    Tool,
+    ToolCall,
+    Toolset,
+    collect,
+)
 from tests.support.parts import llama_server, wait_until
 
 GREEDY = Sampling(temperature=0)
@@ -18,7 +29,9 @@ FOX = Call(prompt="The quick brown fox jumps over the", max_tokens=1, sampling=G
 TOOL_TEMPLATE = """{%- if tools %}<|im_start|>system
 {% for tool in tools %}{{ tool.function | tojson }}
 {% endfor %}<|im_end|>
-{% endif %}{%- for m in messages %}<|im_start|>{{ m.role }}
+{% endif %}{%- for m in messages %}
+{%- if m.role == "system" and not loop.first %}{{ raise_exception("System must be first") }}{% endif -%}
+<|im_start|>{{ m.role }}
 {{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>
 {"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}
 </tool_call>{% endfor %}<|im_end|>
@@ -46,7 +59,7 @@ def llama(real_llama):
 
 @pytest.fixture(scope="module")
 def variant(tmp_path_factory):
-    """The starter model with tools in its template, a begin-of-text token, and no embeddings."""
+    """The starter model with tools in a strict template, a begin-of-text token, and no embeddings."""
     folder = tmp_path_factory.mktemp("variant")
     (folder / "tools.jinja").write_text(TOOL_TEMPLATE)
     args = ["--chat-template-file", folder / "tools.jinja"]
@@ -215,3 +228,23 @@ def test_killed_engine_cuts_the_stream_is_down_and_comes_back_as_the_same_model(
         variant.server.start()
     assert not variant.backend.check(variant.info)
     assert variant.backend.probe() == variant.info
+
+
+def test_late_system_message_becomes_the_users_only_where_the_template_needs_it(llama, variant):
+    turns = [("system", "A"), ("user", "B"), ("assistant", "C"), ("system", "D"), ("user", "E")]
+    call = Call(tuple([Message.of(*turn) for turn in turns]), max_tokens=1)
+    assert "<|im_start|>system\nD<|im_end|>" in llama.backend.render(call, llama.info)
+    assert "<|im_start|>user\nD\n\nE<|im_end|>" in variant.backend.render(call, variant.info)
+    assert variant.run(call).usage.prompt_tokens == variant.backend.count(call, variant.info)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(xtc_probability=1, xtc_threshold=0, top_k=0, min_p=0, top_p=1),
+        Sampling(dry_multiplier=1, dry_base=64, dry_allowed_length=0),
+    ],
+)
+def test_sampler_at_its_extreme_does_not_end_an_engine_that_has_a_grammar(llama, sampling):
+    call = Call(prompt="7" * 24, max_tokens=6, sampling=sampling, constraint=Constraint("regex", "7787"))
+    assert llama.run(call).choices[0].text == "7787"

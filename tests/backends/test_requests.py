@@ -118,6 +118,13 @@ def test_field_is_sent_in_the_engines_own_form(scripted, kind, call, expected):
     [
         ("llama.cpp", Call(HI, sampling=Sampling(min_tokens=2)), "min_tokens"),
         ("llama.cpp", Call(PICTURE), "messages"),
+        ("llama.cpp", Call(HI, sampling=Sampling(ignore_eos=True), constraint=OBJECT), "ignore_eos"),
+        ("llama.cpp", Call(HI, sampling=Sampling(dry_multiplier=5), toolset=TOOLS), "dry_multiplier"),
+        (
+            "llama.cpp",
+            Call(HI, sampling=Sampling(repetition_penalty=1e-300), constraint=OBJECT),
+            "repetition_penalty",
+        ),
         ("llama.cpp", Call(HI, toolset=TOOLS, constraint=OBJECT), "response_format"),
         ("openai", Call(HI, sampling=Sampling(top_k=5)), "top_k"),
         ("openai", Call(HI, logprobs=21), "logprobs"),
@@ -192,3 +199,17 @@ def test_reply_with_no_usage_is_estimated_and_one_with_no_end_is_not_finished():
     assert len(chunks(last, end=())) == len(chunks({"text": "a"})) == 1
     with pytest.raises(EngineError, match="broke off"):
         chunks({"text": "", "finish_reason": "abort"})
+
+
+@pytest.mark.parametrize("kind", ["llama.cpp", "vllm"])
+@pytest.mark.parametrize(("drops", "roles"), [(False, ["user", "system"]), (True, ["user"])])
+def test_system_message_that_the_template_would_drop_becomes_the_users(scripted, kind, drops, roles):
+    engine, backend, info = scripted(kind)
+    if drops:
+        whole = engine.render
+        engine.render = lambda body: whole(
+            body | {"messages": [each for each in body["messages"] if each["role"] != "system"]}
+        )
+    body = sent(engine, backend, info, Call((*HI, Message.of("system", "Be brief."))))
+    assert [message["role"] for message in body["messages"]] == roles
+    assert body["messages"][-1]["content"].endswith("Be brief.")

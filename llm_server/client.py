@@ -214,7 +214,8 @@ class ChatSession:
         body = {name: value for name, value in self.sampling.items() if name not in _LIMIT_NAMES}
         if body.get("temperature") is None and not body.get("do_sample"):
             body["temperature"] = 0
-        body |= {"model": self.model, "prompt": self.history + after, "max_tokens": limit, "stream": False}
+        prompt = self.history + after or "\n"  # an engine cannot start from nothing
+        body |= {"model": self.model, "prompt": prompt, "max_tokens": limit, "stream": False}
         if form:
             body["structured_outputs"] = form
         response = self._post(body, self.retry_count if retry_count is None else retry_count)

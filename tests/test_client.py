@@ -71,6 +71,7 @@ def test_the_history_is_edited_by_characters_and_not_by_generating(session, gate
     assert session.history == "Q: 你"
     session.del_last_prompt(5)
     assert session.history == ""
+    assert session.generate(max_new_tokens=1) == "Hello"
     with pytest.raises(ValueError, match="negative"):
         session.del_last_prompt(-1)
 

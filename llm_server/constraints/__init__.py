@@ -20,10 +20,11 @@ from llm_server.constraints.soundness import check_ambiguity, check_progress, wi
 from llm_server.constraints.validation import Checker
 from llm_server.constraints.walker import Walker
 from llm_server.errors import GatewayError, invalid, unsupported
-from llm_server.generation import Constraint, Toolset
+from llm_server.generation import Constraint, Tool, Toolset
 
 _NOUNS = {"regex": "pattern", "choice": "list of choices", "json": "JSON schema", "grammar": "grammar"}
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+_TOO_COMPLEX = "it is too complex; use smaller repeat counts, fewer alternatives or less nesting"
 _STEPS_PER_CHARACTER = 100  # a longer reply may take longer to check
 
 _grammars: Recent[str] = Recent(len)
@@ -41,7 +42,8 @@ def check_constraint(constraint: Constraint, param: str) -> None:
 def check_toolset(toolset: Toolset, param: str) -> None:
     """Raises a 400 for tools that no model could call. It holds for native and described tools alike."""
     key = msgspec.json.encode((toolset.tools, toolset.named))
-    _toolsets.get(key, len(key), lambda: _check_tools(toolset, param, len(key)))
+    with _refusing(param):
+        _toolsets.get(key, len(key), lambda: _check_tools(toolset, param, len(key)))
 
 
 def tool_constraint(toolset: Toolset, otherwise: Constraint | None) -> Constraint:
@@ -78,24 +80,40 @@ def to_schema(constraint: Constraint) -> dict[str, Any] | None:
 def verify(constraint: Constraint, text: str) -> None:
     """Raises a 502 unless the text is known to satisfy the constraint."""
     noun = _NOUNS[constraint.kind]
-    try:
-        fault = _fault(constraint, text, Budget(MAX_STEPS + _STEPS_PER_CHARACTER * len(text)))
-    except (TooComplex, RecursionError):
-        message = f"The reply could not be checked against the {noun} in time."
-        raise GatewayError(502, "constraint_unchecked", message) from None
+    with _checking(text, noun) as budget:
+        fault = _fault(constraint, text, budget)
     if fault is not None:
         raise GatewayError(502, "constraint_violated", f"The model's reply does not fit the {noun}{fault}.")
 
 
+def verify_arguments(tool: Tool, arguments: str) -> None:
+    """Raises a 502 unless a call's arguments are known to fit its tool's schema."""
+    with _checking(arguments, "tool's schema") as budget:
+        fault = _json_fault(arguments_schema(tool, budget), arguments.strip() or "{}", budget)
+    if fault is not None:
+        message = f"The model's call of the strict tool '{tool.name}' does not fit its schema{fault}."
+        raise GatewayError(502, "invalid_tool_call", message)
+
+
 @contextmanager
-def _refusing(param: str, context: str = "") -> Iterator[None]:
+def _checking(text: str, noun: str) -> Iterator[Budget]:
+    try:
+        yield Budget(MAX_STEPS + _STEPS_PER_CHARACTER * len(text))
+    except (TooComplex, RecursionError):
+        message = f"The reply could not be checked against the {noun} in time."
+        raise GatewayError(502, "constraint_unchecked", message) from None
+
+
+@contextmanager
+def _refusing(param: str) -> Iterator[None]:
     try:
         yield
-    except Unsupported as error:
-        raise unsupported(param, context + str(error).encode(errors="replace").decode()) from None
-    except (TooComplex, RecursionError):
-        why = "it is too complex; use smaller repeat counts, fewer alternatives or less nesting"
-        raise unsupported(param, context + why) from None
+    except (Unsupported, TooComplex, RecursionError) as error:
+        raise unsupported(param, _why(error)) from None
+
+
+def _why(error: Exception) -> str:
+    return str(error).encode(errors="replace").decode() if isinstance(error, Unsupported) else _TOO_COMPLEX
 
 
 def _check_tools(toolset: Toolset, param: str, size: int) -> None:
@@ -111,8 +129,10 @@ def _check_tools(toolset: Toolset, param: str, size: int) -> None:
         if tool.name in names:
             raise invalid(f"Two tools are named '{tool.name}'.", param)
         names.add(tool.name)
-        with _refusing(param, f"in the tool '{tool.name}', "):
+        try:
             arguments_schema(tool, budget)
+        except (Unsupported, TooComplex, RecursionError) as error:
+            raise Unsupported(f"in the tool '{tool.name}', {_why(error)}") from None
     if toolset.named and toolset.named not in names:
         raise invalid(
             f"'tool_choice' names {toolset.named[:140]!r}, which is not among the tools.", "tool_choice"
@@ -175,13 +195,7 @@ def _translate(constraint: Constraint) -> str:
 
 def _fault(constraint: Constraint, text: str, budget: Budget) -> str | None:
     if constraint.kind == "json":
-        try:
-            value = msgspec.json.decode(text)
-        except (msgspec.DecodeError, UnicodeError):
-            return ": it is not JSON"
-        schema = _schema(constraint)
-        fault = Checker(schema, budget).fault(schema, value)
-        return fault and f": it breaks {fault}"
+        return _json_fault(_schema(constraint), text, budget)
     if constraint.kind == "choice":
         fits = text in _choices(constraint)
     elif constraint.kind == "regex":
@@ -189,3 +203,12 @@ def _fault(constraint: Constraint, text: str, budget: Budget) -> str | None:
     else:
         fits = Walker(Rule("root"), budget, read_gbnf(constraint.source, budget)).matches(text)
     return None if fits else ""
+
+
+def _json_fault(schema: Schema, text: str, budget: Budget) -> str | None:
+    try:
+        value = msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError):
+        return ": it is not JSON"
+    fault = Checker(schema, budget).fault(schema, value)
+    return fault and f": it breaks {fault}"

@@ -1,4 +1,4 @@
-"""Turns a schema into rules. All that they allow fits the schema, but not all that fits is allowed."""
+"""Turns a schema into rules. All that they allow fits it, `uniqueItems` aside, but not the reverse."""
 
 from collections.abc import Hashable
 from functools import cache
@@ -205,9 +205,8 @@ class _Builder:
                 return self.enclosed(
                     "[]", self.subsets(list(distinct.values()), low, high), may_be_empty=not low
                 )
-            self.cannot(
-                f"a grammar can enforce 'uniqueItems' only for an enum of up to {_MAX_SET} values", place
-            )
+            # No grammar keeps other items apart. Sets are common and models seldom repeat an item, so
+            # this alone is left to the check of the reply.
         content = self.several(self.value(rest, f"{place}[*]"), low - fixed, high and high - fixed)
         for index in reversed(range(fixed if high is None else min(fixed, high))):
             after = either([series(self.comma, content)] + [EMPTY] * (index + 1 >= low))

@@ -3,7 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 MAX_SOURCE = 1_000_000  # characters of a schema, a grammar, the choices or all tools together
 MAX_PATTERN = 50_000  # characters
@@ -40,24 +40,44 @@ class Budget:
             time.sleep(1e-6)  # under gevent, other users' streams run now; 0 would not poll their sockets
 
 
+class _Refusal(NamedTuple):
+    """Not the exception itself, whose traceback would keep all that was built before it."""
+
+    kind: type[Exception]
+    args: tuple[object, ...]
+
+
 class Recent(Generic[T]):
-    """The results used last, up to a total weight. Agents repeat their tools in every request."""
+    """The results and refusals used last, up to a total weight.
+
+    Agents repeat their tools in every request, and clients retry what was refused.
+    """
 
     def __init__(self, weigh: Callable[[T], int], capacity: int = 4_000_000) -> None:
-        self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[T | _Refusal, int]] = OrderedDict()
         self._weigh = weigh
         self._room = capacity
 
     def get(self, key: Hashable, key_size: int, make: Callable[[], T]) -> T:
         entry = self._entries.get(key)
-        if entry is not None:
+        if entry is None:
+            entry = self._make(key, key_size, make)
+        else:
             self._entries.move_to_end(key)
-            return entry[0]
-        value = make()
+        if isinstance(value := entry[0], _Refusal):
+            raise value.kind(*value.args)
+        return value
+
+    def _make(self, key: Hashable, key_size: int, make: Callable[[], T]) -> tuple[T | _Refusal, int]:
+        entry: tuple[T | _Refusal, int]
+        try:
+            value = make()
+            entry = (value, 500 + key_size + self._weigh(value))
+        except (Unsupported, TooComplex) as error:
+            entry = (_Refusal(type(error), error.args), 1000 + key_size)
         if key not in self._entries:  # another greenlet may have made it meanwhile
-            weight = 500 + key_size + self._weigh(value)
-            self._entries[key] = (value, weight)
-            self._room -= weight
+            self._entries[key] = entry
+            self._room -= entry[1]
             while self._room < 0:
                 self._room += self._entries.popitem(last=False)[1][1]
-        return value
+        return entry

@@ -54,7 +54,8 @@ FORMATS = {
     "ipv6": r"[0-9a-f]{1,4}(:[0-9a-f]{1,4}){7}",
     "uri": _URL,
     "uuid": _UUID % "[1-8]",
-    "uuid4": _UUID % "4",
+    **{f"uuid{version}": _UUID % version for version in "1345678"},  # pydantic's, as is the next
+    "ipvanyaddress": _IPV4,
 }
 _ESCAPED = charsets.merged([(0, 0x1F), *charsets.of('"\\')])
 _HEX = "[0-9a-fA-F]"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from llm_server.generation import Message
+from llm_server.generation import Message, Prompt
 
 OPENERS = {"system": "### INSTRUCTION: ", "user": "### USER: ", "assistant": "### ASSISTANT: "}
 CLOSING = "### RESPONSE: "
@@ -13,10 +13,18 @@ MARKERS = tuple(marker.rstrip() for marker in (*OPENERS.values(), CLOSING))
 ENGINE_STOPS = ("\n### USER:", "\n### INSTRUCTION:")
 
 
-def write(messages: Sequence[Message]) -> str:
+def write(messages: Sequence[Message], *, continues: bool = False) -> str:
     """`messages` are escaped already, and hold no tool results."""
     turns = [OPENERS[message.role] + message.text for message in messages]
     if not messages or messages[0].role != "system":
         turns.insert(0, OPENERS["system"])
-    turns.append(CLOSING)
+    if continues and messages[-1].role == "assistant":
+        turns[-1] = CLOSING + messages[-1].text
+    else:
+        turns.append(CLOSING)
     return "\n\n".join(turns)
+
+
+def is_begun(prompt: Prompt) -> bool:
+    """Whether the prompt holds the start of its reply. No escaped text ends in a marker."""
+    return isinstance(prompt, str) and f"\n\n{CLOSING}" in prompt and not prompt.endswith(CLOSING)

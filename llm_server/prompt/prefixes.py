@@ -84,6 +84,8 @@ def _instruct_cuts(prompt: str) -> list[int]:
 
 
 def _fixed_cuts(length: int) -> list[int]:
+    if length < _BLOCK:
+        return sorted({*[2**exponent for exponent in range(2, length.bit_length())], length} - {0})
     powers = [2**exponent for exponent in range(5, length.bit_length())]
     last_block = length - length % _BLOCK
     blocks = range(last_block, max(last_block - _RECENT * _BLOCK, 0), -_BLOCK)

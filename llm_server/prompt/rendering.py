@@ -1,14 +1,14 @@
 """Turns a request's messages into the call that an engine is sent, in either format."""
 
 import itertools
-import operator
 from collections.abc import Sequence
 
 from llm_server.errors import GatewayError, unsupported
-from llm_server.generation import Call, Image, Message, Request, Role
+from llm_server.generation import Call, Image, Message, Request
 from llm_server.prompt import instruct
 from llm_server.prompt.target import Target
 from llm_server.prompt.tools import call_constraint, describe_tools, flatten
+from llm_server.prompt.turns import merged, runs_merged
 
 _MOST_STOPS = 10  # LightLLM's limit
 
@@ -46,14 +46,17 @@ class Renderer:
     def __call__(self, messages: Sequence[Message]) -> Call:
         target, request = self._target, self._request
         messages = target.escaper.messages(messages)
+        # Chat pages send the empty place of the reply along, and llama.cpp then writes its role as text.
+        while len(messages) > 1 and _is_blank_reply(messages[-1]):
+            messages.pop()
         if self._plain and (self.described or any(m.tool_calls or m.role == "tool" for m in messages)):
             # Results become user turns, and templates with no tools often insist that turns alternate.
-            messages = _runs_merged(flatten(messages, remind=bool(self._description)), "user")
+            messages = runs_merged(flatten(messages, remind=bool(self._description)), "user")
         if self._description:
             leading = sum(1 for _ in itertools.takewhile(_is_system, messages))
             if leading:
                 last = messages[leading - 1]
-                messages[leading - 1] = _merged([last, Message.of("system", self._description)])
+                messages[leading - 1] = merged([last, Message.of("system", self._description)])
             else:
                 messages.insert(0, Message.of("system", self._description))
         if target.system_prompt:
@@ -61,8 +64,8 @@ class Renderer:
         if target.instruct and any(isinstance(part, Image) for m in messages for part in m.parts):
             raise unsupported("messages", "this model's prompts are plain text, which cannot hold an image")
         return Call(
-            messages=() if target.instruct else tuple(_runs_merged(messages, "system")),
-            prompt=instruct.write(messages) if target.instruct else "",
+            messages=() if target.instruct else tuple(runs_merged(messages, "system")),
+            prompt=instruct.write(messages, continues=request.continues) if target.instruct else "",
             stop=self._stop,
             sampling=request.sampling,
             logprobs=request.logprobs,
@@ -85,21 +88,5 @@ def _is_system(message: Message) -> bool:
     return message.role == "system"
 
 
-def _runs_merged(messages: Sequence[Message], role: Role) -> list[Message]:
-    """Many templates reject two messages of one role in a row."""
-    if [message.role for message in messages].count(role) < 2:
-        return list(messages)
-    result: list[Message] = []
-    for each, group in itertools.groupby(messages, operator.attrgetter("role")):
-        run = list(group)
-        result += [_merged(run)] if each == role and len(run) > 1 else run
-    return result
-
-
-def _merged(run: list[Message]) -> Message:
-    pieces = [piece for message in run if message.parts for piece in ("\n\n", *message.parts)][1:]
-    parts: list[str | Image] = []
-    for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
-        alike = list(group)
-        parts += ["".join(map(str, alike))] if is_text else alike
-    return Message(run[0].role, tuple(parts))
+def _is_blank_reply(message: Message) -> bool:
+    return message.role == "assistant" and not (message.parts or message.tool_calls)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from llm_server.errors import GatewayError
 from llm_server.generation import Call, Done, Event, Finish, ToolCallPart, Usage, Work
 from llm_server.prompt.counting import Tokenizer
-from llm_server.prompt.instruct import MARKERS
+from llm_server.prompt.instruct import MARKERS, is_begun
 from llm_server.prompt.stopping import until_stop, without_opening_marker, without_trailing_space
 from llm_server.prompt.tools import checked, read_calls
 
@@ -41,7 +41,7 @@ def _cut(
     tally = _Tally()
     events: Iterator[Event] = map(tally.note, source)
     free_text = work.instruct and not call.constraint
-    if free_text:
+    if free_text and not is_begun(call.prompt):
         events = without_opening_marker(events)
     # Stop strings are looked for after the calls are taken out, so that none can cut a call's arguments.
     events = read_calls(events, call, work)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from llm_server.constraints import tool_constraint, verify
+from llm_server.constraints import tool_constraint, verify, verify_arguments
 from llm_server.constraints.envelope import ANSWER, CALLS, answer_kind
 from llm_server.errors import GatewayError
 from llm_server.generation import (
@@ -19,10 +19,12 @@ from llm_server.generation import (
     Image,
     Message,
     Text,
+    Tool,
     ToolCall,
     ToolCallPart,
     Toolset,
     Work,
+    collect,
 )
 from llm_server.prompt.tools_reader import EnvelopeReader
 
@@ -89,7 +91,7 @@ def read_calls(events: Iterator[Event], call: Call, work: Work) -> Iterator[Even
 
 
 def checked(events: Iterator[Event], call: Call, work: Work) -> Iterator[Event]:
-    """Raises in place of the Finish of a reply that breaks its constraint or its `tool_choice`."""
+    """Raises in place of the Finish of a reply that breaks its constraint, `tool_choice` or a strict tool."""
     if (call.constraint is None and call.toolset is None) or _is_described(work):
         return events
     return _checked(events, call.constraint, call.toolset)
@@ -117,7 +119,7 @@ def _checked(
     events: Iterator[Event], constraint: Constraint | None, toolset: Toolset | None
 ) -> Iterator[Event]:
     pieces: list[str] = []
-    called = False
+    parts: list[ToolCallPart] = []
     for event in events:
         if isinstance(event, Text):
             pieces.append(event.text)
@@ -128,9 +130,10 @@ def _checked(
                 raise GatewayError(
                     502, "tool_choice_violated", "The model called a tool that 'tool_choice' bars."
                 )
-            called = True
+            parts.append(event)
         elif isinstance(event, Finish) and event.reason != "length":
-            if called:
+            if parts:
+                _check_strict(parts, toolset.tools if toolset else ())
                 event = Finish("tool_calls", choice=event.choice)
             elif toolset and toolset.choice == "required":
                 message = "The model called no tool, though 'tool_choice' requires one."
@@ -138,6 +141,14 @@ def _checked(
             elif constraint:
                 verify(constraint, "".join(pieces))
         yield event
+
+
+def _check_strict(parts: list[ToolCallPart], tools: Sequence[Tool]) -> None:
+    """Other tools' arguments pass as they are: agents tell the model what was wrong, and it tries again."""
+    if strict := {tool.name: tool for tool in tools if tool.strict}:
+        for call in collect(parts).choices[0].tool_calls:
+            if call.name in strict:
+                verify_arguments(strict[call.name], call.arguments)
 
 
 def _json(value: Any) -> str:

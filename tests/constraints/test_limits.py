@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from llm_server.constraints import check_constraint, check_toolset, to_gbnf, tool_constraint, verify
-from llm_server.constraints.limits import Recent
+from llm_server.constraints.limits import Budget, Recent
 from llm_server.errors import GatewayError
 from llm_server.generation import Constraint, Tool, Toolset
 from tests.constraints.drawing import allows, of_schema
@@ -125,6 +125,17 @@ def test_cache_forgets_the_least_recently_used():
     for key in "abacab":
         recent.get(key, 1, lambda key=key: made.append(key) or key * 1000)
     assert made == ["a", "b", "c", "b"]
+
+
+def test_refusal_is_remembered_and_names_the_field_of_each_request(monkeypatch):
+    pattern = Constraint("regex", "((b{1000}){1000}){1000}")
+    toolset = Toolset((Tool("f", parameters={"$ref": "elsewhere.json"}),))
+    for param in ("first", "second"):
+        with pytest.raises(GatewayError, match=f"'{param}'.*repeat counts"):
+            check_constraint(pattern, param)
+        with pytest.raises(GatewayError, match=f"'{param}'.*in the tool 'f'"):
+            check_toolset(toolset, param)
+        monkeypatch.setattr(Budget, "spend", None)  # any more work would now fail
 
 
 def test_long_translation_lets_other_greenlets_run_and_loads_no_validator():

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
-from pydantic import BaseModel, Field, HttpUrl
+from pydantic import UUID7, BaseModel, Field, HttpUrl, IPvAnyAddress
 
 from llm_server.constraints import check_constraint, to_schema, verify
 from llm_server.errors import GatewayError
@@ -51,6 +51,8 @@ class Formats(BaseModel):
     old: ipaddress.IPv4Address
     new: ipaddress.IPv6Address
     link: HttpUrl
+    timed: UUID7
+    either: IPvAnyAddress
 
 
 @pytest.mark.parametrize("model", [Owner, Formats])
@@ -67,6 +69,17 @@ def test_grammar_allows_what_pydantic_writes():
     allowed = allows(of_schema(Owner.model_json_schema()))
     assert allowed(owner.model_dump_json()) and allowed(owner.model_dump_json(indent=2))
     assert allowed(owner.model_dump_json(exclude_defaults=True))
+
+
+def test_set_of_free_values_is_taken_and_a_repeated_item_is_an_error():
+    class Tagged(BaseModel):
+        tags: set[str]
+
+    constraint = of_schema(Tagged.model_json_schema())
+    assert allows(constraint)('{"tags": ["a", "b"]}')
+    verify(constraint, '{"tags": ["a", "b"]}')
+    with pytest.raises(GatewayError, match="uniqueItems"):
+        verify(constraint, '{"tags": ["a", "a"]}')
 
 
 def keywords(**optional):
@@ -144,7 +157,10 @@ def test_accepted_schema_holds_for_every_drawn_text_and_the_check_agrees_with_js
         assert error.status == 400
         return
     for text in drawn(constraint, 12):
-        judge.validate(json.loads(text))
+        if not judge.is_valid(json.loads(text)):
+            assert '"uniqueItems": true' in json.dumps(schema)
+            with pytest.raises(GatewayError):
+                verify(constraint, text)
     for value in VALUES:
         if judge.is_valid(value):
             verify(constraint, json.dumps(value))
@@ -239,10 +255,7 @@ def test_schema_is_held(schema, good, bad):
         ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "leads back to itself"),
         ({"properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "no reply can satisfy"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "no reply can satisfy"),
-        (
-            {"properties": {"tags": {"type": "array", "uniqueItems": True}}},
-            "$.tags, a grammar can enforce 'uniq",
-        ),
+        ({"properties": {"tags": {"contains": {}}}}, "$.tags, a grammar cannot enforce 'contains'"),
         ({"properties": {"a": {"pattern": r"(.)\1"}}}, "#/properties/a/pattern, the pattern has the backref"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "'oneOf'"),
         ({"type": "string", "not": {"const": "a"}}, "'not'"),

@@ -68,6 +68,13 @@ def test_growing_raw_prompt_matches_its_earlier_self(whole, length):
     assert len(after) <= 12
 
 
+def test_raw_prompt_of_a_few_words_matches_its_earlier_self():
+    text = prose("Q:", 250)
+    for length in range(4, 200):
+        before, after = digests(raw(text[:length])), digests(raw(text[: length + 50]))
+        assert set(before) & set(after)
+
+
 def test_image_counts_by_allowance():
     picture = Message("user", (Image("data:image/png;base64," + "A" * 10**6),))
     assert 500 < prefixes(work_of([picture]), "ann")[-1].tokens < 1000

@@ -2,8 +2,9 @@ import pytest
 
 from llm_server.config import CacheConfig, ModelConfig
 from llm_server.errors import CONTEXT_EXCEEDED, GatewayError
-from llm_server.generation import Constraint, Image, Message, Request
+from llm_server.generation import Constraint, Done, Finish, Image, Message, Request, Text, Usage, collect
 from llm_server.prompt.prepare import whole_call
+from llm_server.prompt.reply import read_reply
 from llm_server.prompt.tools import describe_tools
 from tests.prompt.conversations import (
     WEATHER,
@@ -37,6 +38,21 @@ def test_instruct_format():
         "### INSTRUCTION: Be kind.\n\n### INSTRUCTION: Use French.\n\n### USER: Hi\n\n"
         "### ASSISTANT: Salut\n\n### USER: Bye\n\n### RESPONSE: "
     )
+
+
+@pytest.mark.parametrize("prompt_format", ["chat_template", "instruct"])
+def test_empty_last_reply_is_left_out(prompt_format):
+    model = {"prompt_format": prompt_format}
+    assert call_for([*HELLO, assistant("")], model=model) == call_for(HELLO, model=model)
+
+
+def test_instruct_continues_a_last_reply_only_if_asked():
+    messages, model = [*HELLO, assistant("It is")], {"prompt_format": "instruct"}
+    assert call_for(messages, model=model).prompt.endswith("### ASSISTANT: It is\n\n### RESPONSE: ")
+    work = prepared(messages, model=model, continues=True).work
+    assert work.calls[0].prompt.endswith("### USER: Hello\n\n### RESPONSE: It is")
+    events = iter([Text(" late.\n\n### USER: Oh"), Finish("stop"), Done(Usage())])
+    assert collect(read_reply(events, work.calls[0], work)).choices[0].text == " late."
 
 
 def test_auto_is_instruct_unless_every_engine_has_a_template():

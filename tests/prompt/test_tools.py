@@ -272,3 +272,15 @@ def test_native_calls_are_held_to_the_tool_choice():
     assert failure(direct(CALLED, toolset=Toolset(TOOLS, "required", "echo"))).code == "tool_choice_violated"
     (choice,) = collect(direct(CALLED, toolset=Toolset(TOOLS, parallel=False), constraint=DIGITS)).choices
     assert (choice.finish, [call.name for call in choice.tool_calls]) == ("tool_calls", ["now"])
+
+
+@pytest.mark.parametrize("bad", ['{"city": 1}', '{"city": "Oslo"', "[]", ""])
+def test_native_arguments_must_fit_only_where_the_tool_is_strict(bad):
+    def reply(second, strict):
+        parts = [ToolCallPart(0, '{"city":', "a", "weather"), ToolCallPart(1, second, "b", "weather")]
+        events = [*parts, ToolCallPart(0, '"Rome"}'), Finish("stop")]
+        return direct(events, toolset=Toolset((Tool("weather", "", CITY, strict),)))
+
+    assert failure(reply(bad, True)).code == "invalid_tool_call"
+    assert collect(reply(bad, False)).choices[0].tool_calls[1].arguments == bad
+    assert collect(reply('{"city": "Oslo"}', True)).choices[0].finish == "tool_calls"

@@ -20,6 +20,7 @@ class ToolEntry(Struct):
     type: str | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
     cache_control: dict[str, Any] | None = None
 
 
@@ -81,9 +82,11 @@ def messages_request(body: MessagesBody) -> Request:
         "output_config.format": _form(body.output_config.format),
         "output_format": _form(body.output_format),
     }
+    messages = (*system_messages(body.system), *messages_of(body.messages))
     return Request(
         body.model,
-        messages=(*system_messages(body.system), *messages_of(body.messages)),
+        messages=messages,
+        continues=bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls,
         max_tokens=1 if body.warms_only else token_limit(max_tokens=body.max_tokens),
         stop=stops_of(body.stop_sequences, "stop_sequences"),
         sampling=sampling_of(body),
@@ -105,7 +108,7 @@ def _toolset(body: MessagesBody) -> Toolset | None:
     for index, entry in enumerate(body.tools):
         if entry.type and entry.type != "custom":
             raise unsupported(f"tools[{index}]", f"{_HOSTED}, and does not know {entry.type[:60]!r}")
-        tools.append(Tool(entry.name, entry.description or "", entry.input_schema or {}))
+        tools.append(Tool(entry.name, entry.description or "", entry.input_schema or {}, bool(entry.strict)))
     choice = body.tool_choice
     parallel = not choice.disable_parallel_tool_use
     if choice.type == "auto" or choice.type == "none":

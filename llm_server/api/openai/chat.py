@@ -22,6 +22,7 @@ class Function(Struct):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class ChatTool(Struct):
@@ -105,7 +106,7 @@ def _tool(given: ChatTool, param: str) -> Tool:
         raise unsupported(param, f"the only type of tool here is 'function', not {given.type[:40]!r}")
     if not (function := given.function):
         raise invalid(f"'{param}.function' is required.", f"{param}.function", "missing_required_parameter")
-    return Tool(function.name, function.description or "", function.parameters or {})
+    return Tool(function.name, function.description or "", function.parameters or {}, bool(function.strict))
 
 
 def _effort(body: ChatBody) -> str:

@@ -85,6 +85,12 @@ def test_a_cache_mark_anywhere_asks_for_the_prompt_to_be_saved(fields):
     assert not translate().prompt_cache_key
 
 
+def test_a_last_reply_is_continued_and_a_tool_can_be_strict():
+    assert translate(messages=[user(text("Hi")), {"role": "assistant", "content": "Well,"}]).continues
+    assert not translate().continues
+    assert translate(tools=[TOOLS[0] | {"strict": True}]).toolset.tools[0].strict
+
+
 def test_tool_choices():
     tools = (Tool("a", parameters={"type": "object"}),)
     choices = [

@@ -124,7 +124,7 @@ class Exchange:
             self.pipeline.presence.record(Entry(self.id, now, account, key, "", status, code, total_ms=ms))
 
         method, path = self.environ["REQUEST_METHOD"], self.environ["PATH_INFO"]
-        quiet = not self.caller and status < 400  # probes and pages
+        quiet = not self.caller and (status < 400 or path == "/readyz")  # probes and pages
         line = f"{self.id} {_quoted(method)[1:-1]} {_quoted(path[:200])} {status} {ms}ms"
         line += f" account={_quoted(account)}"
         if reply:

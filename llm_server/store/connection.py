@@ -19,6 +19,12 @@ StoreError = redis.RedisError
 
 TIMEOUT_SECONDS = 3.0
 
+# Read with the code, so that an upgrade in place cannot give a running process the next version's scripts.
+_LUA = {
+    file.name.removesuffix(".lua"): file.read_text(encoding="utf-8")
+    for file in files("llm_server.store").joinpath("lua").iterdir()
+}
+
 
 class Store:
     def __init__(
@@ -76,8 +82,7 @@ class Store:
             if name in seen:
                 return ""
             seen.add(name)
-            text = files(__package__).joinpath(f"lua/{name}.lua").read_text(encoding="utf-8")
-            return re.sub(r"(?m)^--include (\w+)$", lambda match: expand(f"_{match[1]}"), text)
+            return re.sub(r"(?m)^--include (\w+)$", lambda match: expand(f"_{match[1]}"), _LUA[name])
 
         return re.sub(r"\bK\.(\w+)", lambda match: f"'{getattr(self.names, match[1])}'", expand(script))
 

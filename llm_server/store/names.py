@@ -74,19 +74,20 @@ class Names(Struct, frozen=True):
     audit: str = "audit"  # sorted set: Action -> time
 
     # Saved prompts and document caches.
-    seen: str = "seen:"
-    state: str = "state:"
-    states: str = "states:"
-    state_sizes: str = "state-sizes:"
-    state_lock: str = "state-lock:"
-    state_gain: str = "state-gain:"
-    state_owners: str = "state-owners:"
-    state_folders: str = "state-folders"
-    state_trash: str = "state-trash:"
-    document_cache: str = "document-cache:"
-    document_caches: str = "document-caches:"
-    document_totals: str = "document-totals"
-    document_lock: str = "document-lock:"
+    # A shelf is one folder of saved states.
+    seen: str = "seen:"  # an engine's identity -> sorted set of prefix digests
+    state: str = "state:"  # shelf -> hash: file -> State
+    states: str = "states:"  # shelf -> sorted set: file -> last use
+    state_sizes: str = "state-sizes:"  # shelf -> hash: total bytes, and bytes a token
+    state_owners: str = "state-owners:"  # shelf -> the index from prefix to file
+    state_trash: str = "state-trash:"  # shelf -> sorted set: file -> when to erase it
+    state_folders: str = "state-folders"  # hash: shelf -> path
+    state_gain: str = "state-gain:"  # backend and identity -> hash of measured times
+    state_lock: str = "state-lock:"  # saves under way, marks of erasure, borrowed slots
+    document_cache: str = "document-cache:"  # account and name -> DocumentCache
+    document_caches: str = "document-caches:"  # account -> hash: name -> summary
+    document_totals: str = "document-totals"  # hash: account -> bytes
+    document_lock: str = "document-lock:"  # account and name -> who is changing it
 
     # Responses, files and batches.
     response: str = "response:"

@@ -1,27 +1,17 @@
 """The web application."""
 
-import importlib.util
 import os
 
 from flask import Flask
 from gevent.monkey import is_module_patched
 
-from llm_server.api import probes
+from llm_server.admin import routes as admin
+from llm_server.api import anthropic, batch, documents, lightllm, openai, probes, responses
 from llm_server.api.envelope import Envelope
 from llm_server.api.failures import handle_errors
 from llm_server.config import Config, load_config
 from llm_server.errors import SetupError
 from llm_server.pipeline import Pipeline
-
-_BLUEPRINTS = (
-    "api.openai",
-    "api.lightllm",
-    "api.anthropic",
-    "api.responses",
-    "api.batch",
-    "api.documents",
-    "admin.routes",
-)
 
 
 def create_app(config: Config | str | os.PathLike[str] | None = None) -> Flask:
@@ -38,8 +28,6 @@ def create_app(config: Config | str | os.PathLike[str] | None = None) -> Flask:
     app.extensions["llm_server"] = pipeline
     app.wsgi_app = Envelope(app.wsgi_app, pipeline)  # type: ignore[method-assign]
     handle_errors(app)
-    app.register_blueprint(probes.blueprint)
-    for name in _BLUEPRINTS:
-        if importlib.util.find_spec(f"llm_server.{name}"):
-            app.register_blueprint(importlib.import_module(f"llm_server.{name}").blueprint)
+    for part in (probes, openai, responses, batch, documents, anthropic, lightllm, admin):
+        app.register_blueprint(part.blueprint)
     return app

@@ -90,12 +90,13 @@ class Names(Struct, frozen=True):
     document_lock: str = "document-lock:"  # account and name -> who is changing it
 
     # Responses, files and batches.
-    response: str = "response:"
-    responses: str = "responses:"
-    response_sizes: str = "response-sizes:"
-    response_events: str = "response-events:"
-    responses_active: str = "responses-active"
-    responses_expiry: str = "responses-expiry"
+    response: str = "response:"  # id -> hash, as lua/_record.lua has it
+    responses: str = "responses:"  # account -> sorted set of ids, all with score 0
+    response_sizes: str = "response-sizes:"  # account -> hash: what it uses of its quota
+    response_events: str = "response-events:"  # id -> list of a background response's events
+    responses_active: str = "responses-active"  # sorted set: id -> when its driver's lease ends
+    responses_expiry: str = "responses-expiry"  # sorted set: id -> when it is dropped
+    # Files and batches are kept as responses are.
     file: str = "file:"
     files: str = "files:"
     file_sizes: str = "file-sizes:"
@@ -104,8 +105,6 @@ class Names(Struct, frozen=True):
     batches: str = "batches:"
     batches_active: str = "batches-active"
     batches_expiry: str = "batches-expiry"
-    batch_progress: str = "batch-progress:"
-    driver: str = "driver:"
 
     def prefixed(self, prefix: str) -> "Names":
         return Names(*[prefix + name for name in structs.astuple(self)])

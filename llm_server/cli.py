@@ -29,6 +29,8 @@ class _Program(click.Group):
             return super().invoke(ctx)
         except (SetupError, GatewayError) as error:
             raise click.ClickException(str(error)) from None
+        except UnicodeEncodeError as error:
+            raise click.ClickException(f"An argument or a setting is not valid text: {error}") from None
         except OSError as error:
             if not error.filename:
                 raise

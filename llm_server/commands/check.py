@@ -8,13 +8,11 @@ import click
 
 from llm_server.commands.serve import ModelFlags, with_model_flags
 from llm_server.commands.settings import Load, with_settings
-from llm_server.commands.storage import as_served, open_store, redis_place
+from llm_server.commands.storage import as_served, open_store, redis_place, require_fit
 from llm_server.config import BackendConfig, Config, ServerConfig
 from llm_server.errors import EngineError, GatewayError, SetupError
 
 Finding = tuple[Literal["ok", "warning", "FAILED"], str]
-
-OLDEST_REDIS = 7
 
 
 @click.command()
@@ -46,19 +44,16 @@ def _findings(config: Config, given: Config) -> Iterator[Finding]:
 
 
 def _redis(server: ServerConfig) -> Iterator[Finding]:
+    from llm_server.store.status import check_room
+
     with open_store(server) as store:
         info = store.redis.info()
-        store.redis.eval("return 1", 0)
-    version = str(info["redis_version"])
-    if int(version.partition(".")[0]) < OLDEST_REDIS:
-        yield "FAILED", f"Redis is version {version}, and {OLDEST_REDIS} or newer is needed"
-    elif info.get("cluster_enabled"):
-        yield "FAILED", "Redis is in cluster mode, which is not supported"
-    elif info.get("role") != "master":
-        yield "FAILED", "Redis is a replica: give the address of its primary"
-    else:
-        name = f"Valkey {info['valkey_version']}" if "valkey_version" in info else f"version {version}"
-        yield "ok", f"Redis at {redis_place(server)}: {name}"
+        require_fit(info)
+        check_room(store)
+    name = (
+        f"Valkey {info['valkey_version']}" if "valkey_version" in info else f"version {info['redis_version']}"
+    )
+    yield "ok", f"Redis at {redis_place(server)}: {name}"
     # INFO and not CONFIG GET, which hosted services forbid.
     if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
         yield "warning", f"Redis evicts keys when full ({policy}). Set maxmemory-policy noeviction."

@@ -12,7 +12,7 @@ import click
 import msgspec
 
 from llm_server.commands.settings import Load, with_settings
-from llm_server.commands.storage import as_served, open_store
+from llm_server.commands.storage import as_served, open_store, require_fit
 from llm_server.commands.tables import print_table
 from llm_server.config import DAY, Config
 from llm_server.errors import GatewayError, SetupError
@@ -111,6 +111,8 @@ def rotate(load: Load, target: str) -> None:
 
     config = as_served(load())
     with _accounts(config) as accounts:
+        if all(0 < key.expires <= time.time() for key in accounts.find(target)):
+            raise SetupError("That key has expired, and so would its replacement. Use `keys create`.")
         on_file = _key_on_file(config, accounts)
         secret, _ = accounts.rotate(target)
         click.echo(secret)
@@ -149,10 +151,13 @@ def purge(load: Load, name: str, yes: bool) -> None:
 def first_admin(load: Load) -> None:
     """Run by `serve`: write admin.key if it is missing, or if this Redis has no admin key at all."""
     from llm_server.embedded.data_folder import DataFolder, write_private
+    from llm_server.store.accounts import Accounts
 
     config = load()
     path = DataFolder(config.server).admin_key
-    with _accounts(config) as accounts:
+    with open_store(config.server) as store:
+        require_fit(store.redis.info())  # this is the first that serve asks of Redis
+        accounts = Accounts(store)
         if _key_on_file(config, accounts):
             return
         if path.exists() and any(key.role == "admin" for key, _ in accounts.list()):

@@ -94,10 +94,11 @@ def serve(load: Load, **flags: Any) -> None:
 
     config = load_with_flags()
     start_logging(config.server)
-    stack.run(config, reloader(load_with_flags, config.server), lambda url: click.echo(banner(config, url)))
+    reload = reloader(load_with_flags, config.server)
+    stack.run(config, reload, lambda url, ready: click.echo(banner(config, url, ready)))
 
 
-def banner(config: Config, url: str) -> str:
+def banner(config: Config, url: str, ready: bool) -> str:
     from llm_server.embedded import starter
     from llm_server.embedded.data_folder import DataFolder
 
@@ -106,7 +107,7 @@ def banner(config: Config, url: str) -> str:
     body = json.dumps({"model": next(iter(config.models)), "messages": [message], "max_tokens": 64})
     lines = [
         "",
-        f"llm-server is ready at {url}",
+        f"llm-server is {'ready' if ready else 'listening'} at {url}",
         "",
         f"  API        {url}/v1",
         f"  Admin      {url}/admin",
@@ -121,6 +122,8 @@ def banner(config: Config, url: str) -> str:
         f"    -d {shlex.quote(body)}",
         "",
     ]
+    if not ready:
+        lines += ["No backend is up yet, so requests get 503 until one is. The warnings above say why.", ""]
     if any(model.source == starter.REPOSITORY for model in config.models.values()):
         lines += ["The starter model is tiny. For real use, choose another with --model.", ""]
     return "\n".join(lines)

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -13,6 +13,8 @@ from llm_server.errors import SetupError
 
 if TYPE_CHECKING:
     from llm_server.store.connection import Store
+
+OLDEST_REDIS = 7
 
 
 def as_served(config: Config) -> Config:
@@ -54,6 +56,16 @@ def open_store(server: ServerConfig) -> Iterator["Store"]:
             yield store
         except StoreError as error:
             raise SetupError(f"Redis at {redis_place(server)}: {error}") from None
+
+
+def require_fit(info: Mapping[str, Any]) -> None:
+    """Refuse, by its INFO, a Redis on which every request would fail."""
+    if int(str(info["redis_version"]).partition(".")[0]) < OLDEST_REDIS:
+        raise SetupError(f"Redis is version {info['redis_version']}, and {OLDEST_REDIS} or newer is needed.")
+    if info.get("cluster_enabled"):
+        raise SetupError("Redis is in cluster mode, which is not supported.")
+    if info.get("role") != "master":
+        raise SetupError("Redis is a replica: give the address of its primary.")
 
 
 def redis_place(server: ServerConfig) -> str:

@@ -30,6 +30,8 @@ DEFAULT_SLOTS = 4
 DEFAULT_CONTEXT = 4096
 # Below the range from which systems take the ports of outgoing connections, so that it is free next time too.
 _PORTS = range(20000, 32768)
+_ID_LENGTH = 12
+_ANY_ID = "[0-9a-f]" * _ID_LENGTH
 
 
 def engine_options(model: ModelConfig, files: ModelFiles) -> list[str]:
@@ -92,10 +94,11 @@ class Engines:
             self._supervisor.stop(engine.part)
             log.info("Stopped the old %s", engine.part.name)
         # No other engine could load their saved prompts, and nothing else would ever delete them.
-        for path in self._folder.states.iterdir():
+        # Only our own names: the folder may also hold an outside engine's state_dir, or the user's files.
+        for path in self._folder.states.glob(_ANY_ID):
             if path.name not in self._running:
                 shutil.rmtree(path, ignore_errors=True)
-        for path in self._folder.logs.glob("engine-*.log"):
+        for path in self._folder.logs.glob(f"engine-{_ANY_ID}.log"):
             if path.stem.removeprefix("engine-") not in self._running:
                 path.unlink()
 
@@ -105,7 +108,7 @@ class Engines:
         # New weights under an old name are another engine.
         weights = os.stat(files.weights[0])
         identity = msgspec.json.encode([options, weights.st_size, weights.st_mtime_ns])
-        id = hashlib.sha256(identity).hexdigest()[:12]
+        id = hashlib.sha256(identity).hexdigest()[:_ID_LENGTH]
         if id not in self._running:
             self._start(name, id, options)
         return id

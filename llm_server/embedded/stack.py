@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 READY_WAIT_SECONDS = 10
 
 
-def run(config: Config, reload: Callable[[], Config], announce: Callable[[str], None]) -> None:
-    """Blocks until SIGTERM or SIGINT. `announce` gets the URL once requests are answered."""
+def run(config: Config, reload: Callable[[], Config], announce: Callable[[str, bool], None]) -> None:
+    """Blocks until SIGTERM or SIGINT. `announce` gets the URL, and whether a backend is up."""
     folder = DataFolder(config.server)
     with (
         folder.serving() as lock,
@@ -35,8 +35,8 @@ def run(config: Config, reload: Callable[[], Config], announce: Callable[[str], 
     ):
         stack = _Stack(supervisor, folder, bound)
         try:
-            stack.start(config)
-            announce(listener.url(*listener.local_address(bound)))
+            ready = stack.start(config)
+            announce(listener.url(*listener.local_address(bound)), ready)
             while supervisor.wait(lambda: signal.SIGHUP in supervisor.signals, interval=0.5):
                 supervisor.signals.discard(signal.SIGHUP)
                 stack.reload(reload)
@@ -61,7 +61,7 @@ class _Stack:
         )
         self._worker = Part("The worker", self._command("worker"), env=self._env)
 
-    def start(self, config: Config) -> None:
+    def start(self, config: Config) -> bool:
         if not config.server.redis_url:
             start_redis(self._supervisor, config.server)
         # This also finds a wrong redis_url before a model is downloaded.
@@ -74,11 +74,11 @@ class _Stack:
         self._supervisor.start(self._worker)
         self._supervisor.start(self._web)
         self._supervisor.await_ready(self._web, lambda: http_get(address, "/healthz") is not None)
-        if not self._supervisor.wait(
+        ready = self._supervisor.wait(
             lambda: not self._worker.running or http_get(address, "/readyz") is not None, READY_WAIT_SECONDS
-        ):
-            log.warning("No backend is up yet. `llm-server check` says why.")
+        )
         self._supervisor.await_ready(self._worker, lambda: True)
+        return ready
 
     def reload(self, load: Callable[[], Config]) -> None:
         try:

@@ -29,6 +29,12 @@ def test_redis_that_evicts_or_forgets_is_a_warning(check, tmp_path, engine):
     assert "warning  Redis does not persist" in output
 
 
+def test_full_redis_fails(check, tmp_path, engine):
+    with redis_server(tmp_path, args=["--maxmemory", "1"]) as redis:
+        output = check("--redis-url", redis.url, "--backend", engine.url, status=1)
+    assert "FAILED   Redis" in output and "maxmemory" in output
+
+
 def test_every_failure_is_listed_and_no_password(check, tmp_path, engine):
     dead = f"http://127.0.0.1:{free_port()}"
     with redis_server(tmp_path, password="right-secret") as redis:

@@ -1,7 +1,9 @@
 import json
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -73,11 +75,20 @@ def test_revoke_keeps_the_account_and_purge_does_not(keys):
         (["create", " "], "A name has"),
         (["update", "nobody", "--tier", "gold"], "'nobody' does not exist"),
         (["rotate", "nobody"], "does not exist"),
+        (["revoke", "Zo\udceb"], "not valid text"),
     ],
 )
 def test_mistake_is_named_and_changes_nothing(keys, words, message):
     assert message in keys(*words, status=1)
     assert listed(keys, "id") == []
+
+
+def test_expired_key_is_not_replaced_by_another_dead_one(keys, monkeypatch):
+    keys("create", "ann", "--expires", "1h")
+    before, later = listed(keys, "id"), time.time() + 7200
+    monkeypatch.setattr("llm_server.commands.keys.time", SimpleNamespace(time=lambda: later))
+    assert "has expired" in keys("rotate", "ann", status=1)
+    assert listed(keys, "id") == before
 
 
 def test_admin_key_is_written_once_follows_rotation_and_is_not_revived(keys, tmp_path):

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -20,7 +21,15 @@ REDIS = r"(valkey|redis)-server"
 def test_first_start_and_the_commands_beside_it(tmp_path, engine):
     # The flags must beat these in the child processes too.
     env = {"LLM_SERVER_DATA_DIR": str(tmp_path / "other"), "LLM_SERVER_PORT": "1"}
-    with Serve(tmp_path / ("deep" * 25), "--backend", engine.url, env=env) as serve:
+    folder = tmp_path / ("deep" * 25)
+    for name in ("states/my-engine/a.state", "states/0123456789ab/a.state", "logs/engine-mine.log"):
+        (folder / "data" / name).parent.mkdir(parents=True)
+        (folder / "data" / name).touch()
+    with Serve(folder, "--backend", engine.url, env=env) as serve:
+        assert "llm-server is ready" in serve.output()
+        # Only what an embedded engine left is cleared away.
+        assert os.listdir(serve.data / "states") == ["my-engine"]
+        assert (serve.data / "logs/engine-mine.log").exists()
         assert text_of(chat(serve.url, serve.key, "gpt-4o")) == "one"
         assert serve.key not in serve.output()
         assert not (tmp_path / "other").exists()
@@ -40,6 +49,17 @@ def test_first_start_and_the_commands_beside_it(tmp_path, engine):
         assert f"already serving from {serve.data} (process {serve.pid})" in second.stderr
         llm_server("keys", "revoke", "ann", *where)
         assert chat(serve.url, key).status_code == 401
+
+
+def test_backend_that_is_down_at_the_start_is_told_and_joins_later(tmp_path, engine):
+    engine.stop()
+    impatient = "from llm_server import cli; from llm_server.embedded import stack; "
+    impatient += "stack.READY_WAIT_SECONDS = 0; cli.main()"
+    with Serve(tmp_path, "--backend", engine.url, program=[sys.executable, "-c", impatient]) as serve:
+        assert "No backend is up yet" in serve.output() and "is ready" not in serve.output()
+        wait_until(lambda: f"cannot connect to {engine.url}" in serve.output())
+        engine.start()
+        wait_until(lambda: answers(f"{serve.url}/readyz") and chat(serve.url, serve.key).ok)
 
 
 def test_parts_that_die_are_restarted(tmp_path, engine):
@@ -127,6 +147,12 @@ def test_redis_with_password_and_tls(tmp_path, engine):
         failed = llm_server("serve", "--data-dir", serve.data, "--port", 0, "--redis-url", wrong, status=1)
         assert "Redis at rediss://127.0.0.1" in failed.stderr and "password" in failed.stderr
         assert "s3cr" not in failed.stderr
+
+
+def test_redis_that_cannot_serve_ends_the_start(tmp_path):
+    with redis_server(tmp_path / "redis", args=["--replicaof", "127.0.0.1", str(free_port())]) as redis:
+        failed = llm_server("serve", "--data-dir", tmp_path, "--port", 0, "--redis-url", redis.url, status=1)
+    assert "Redis is a replica: give the address of its primary" in failed.stderr
 
 
 def test_port_in_use_is_refused_before_anything_starts(tmp_path):

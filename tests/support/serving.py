@@ -39,7 +39,7 @@ class Serve(Part):
         super().start(wait)
 
     def _announced(self):
-        if found := re.search(r"ready at (\S+)", self.output()):
+        if found := re.search(r"llm-server is \w+ at (\S+)", self.output()):
             self.url = found[1]
         return found
 

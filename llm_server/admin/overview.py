@@ -14,6 +14,7 @@ from llm_server.api.body import json_response
 from llm_server.api.exchange import current
 from llm_server.store import audit
 from llm_server.store.activity import BackendState, backend_states
+from llm_server.store.connection import Store, StoreError, unavailable
 from llm_server.store.figures import (
     Figures,
     Step,
@@ -26,7 +27,7 @@ from llm_server.store.figures import (
 )
 from llm_server.store.folding import SPANS, Span
 from llm_server.store.ledger import Entry
-from llm_server.store.status import Status, public_status
+from llm_server.store.status import Status, check_room, public_status
 from llm_server.store.usage import heaviest_today, recent_requests
 
 blueprint = guarded("overview")
@@ -52,10 +53,11 @@ def stats() -> Response:
     status, backends = public_status(store, config), backend_states(store, config)
     steps, minute = steps_of(store, SPANS[span]), steps_of(store, LAST_MINUTE)
     lately, seconds = figures_of(added(step.counters for step in minute)), sum(s.ms for s in minute) / 1000
+    full = _out_of_memory(store)
     return json_response(
         {
-            "ready": status.ready,
-            "problems": _problems(status, backends, lately),
+            "ready": status.ready and not full,
+            "problems": full + _problems(status, backends, lately),
             "workers": status.workers,
             "backends": {"up": sum(each.state == "up" for each in backends), "total": len(backends)},
             "slots": sum(each.slots if each.state == "up" else each.busy for each in backends),
@@ -96,6 +98,16 @@ def log() -> Response:
     page = query(Page)
     actions, count = audit.actions(current().pipeline.store, page.offset, page.limit)
     return json_response({"actions": actions, "count": count})
+
+
+def _out_of_memory(store: Store) -> list[str]:
+    try:
+        check_room(store)
+    except StoreError as error:
+        if unavailable(error).code != "store_full":
+            raise
+        return ["Redis is out of memory, so new requests are refused. Clear a cache or raise its maxmemory."]
+    return []
 
 
 def _problems(status: Status, backends: list[BackendState], lately: Figures) -> list[str]:

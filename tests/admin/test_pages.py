@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -169,6 +170,27 @@ def test_queue_updates_by_itself_keeps_the_focus_and_cancels(page, gateway, admi
     assert second.result().status_code == 200
 
 
+def test_overview_has_one_row_for_callers_without_a_key_and_tells_of_a_full_redis(
+    browser, start_gateway, operator_of
+):
+    gateway = start_gateway(auth={"anonymous_tier": "default"})
+    with watched_page(browser, gateway.url) as page, ThreadPoolExecutor(1) as pool:
+        assert gateway.chat(key="").ok
+        gateway.engine.hold()
+        try:
+            pool.submit(gateway.chat, key="")
+            wait_until(lambda: gateway.engine.running)
+            sign_in(page, operator_of(gateway).key)
+            expect(page.get_by_role("row", name="(anonymous)")).to_have_text([re.compile(r"\)1.1")])
+        finally:
+            gateway.engine.release()
+        gateway.store.redis.config_set("maxmemory", 1)
+        try:
+            expect(page.get_by_text("Not serving. Redis is out of memory")).to_be_visible()
+        finally:
+            gateway.store.redis.config_set("maxmemory", 0)
+
+
 def test_backend_is_drained_and_resumed_and_a_cache_is_cleared(page, gateway, admin):
     gateway.chat(temperature=0)
     sign_in(page, admin.key, "backends")
@@ -229,8 +251,13 @@ def test_wrong_key_outage_and_revocation_are_each_told(page, gateway, admin):
     expect(page.locator(".times b").first).not_to_be_empty()
     page.context.set_offline(True)
     expect(page.get_by_role("alert")).to_have_text("The server cannot be reached.")
+    expect(page.get_by_text("All is well.")).to_be_hidden()
     page.context.set_offline(False)
     expect(page.get_by_role("alert")).to_have_count(0)
+    page.route("**/api/session", lambda route: route.fulfill(status=503), times=1)
+    page.reload()
+    expect(page.get_by_role("alert")).to_have_text("The server answered 503.")
+    expect(page.get_by_role("navigation")).to_be_visible()
     gateway.accounts.revoke(admin.key)
     expect(page.get_by_role("alert")).to_have_text("You have been signed out.")
     expect(page.get_by_role("navigation")).to_be_hidden()

@@ -69,6 +69,20 @@ function gate(problem) {
   $("#gate input").select();
 }
 
+// During an outage nobody can tell whether the cookie is still good, so ask again until somebody can.
+async function resume() {
+  try {
+    const who = await get("session");
+    if (!session.role) enter(who);
+  } catch (error) {
+    if (session.role) return;
+    const problem = error.status === 401 ? "" : error.message;
+    // Showing the form anew would select, and so overwrite, a key that is being typed.
+    if ($("#gate").hidden || $("#gate [role=alert]").textContent !== problem) gate(problem);
+    if (error.status !== 401) setTimeout(resume, 2000);
+  }
+}
+
 function useTheme(theme) {
   document.documentElement.dataset.theme = localStorage.theme = theme;
   $("#theme").textContent = `Theme: ${theme}`;
@@ -93,4 +107,4 @@ onhashchange = () => {
 
 useTheme(THEMES.find((theme) => theme === localStorage.theme) ?? "auto");
 poll(2, async () => (open?.page.live || !$("#trouble").hidden) && refresh());
-get("session").then(enter, (error) => gate(error.status === 401 ? "" : error.message));
+resume();

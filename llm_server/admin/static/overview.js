@@ -5,6 +5,8 @@ import { bar, card, muted, name, table, tile } from "./parts.js";
 import { get } from "./session.js";
 import { CACHES, chosen, spanChoices, spanOf } from "./spans.js";
 
+const ANONYMOUS = "(anonymous)";
+
 export default {
   title: "Overview",
   live: true,
@@ -22,7 +24,8 @@ export default {
 function verdict({ ready, problems, backends, workers }) {
   if (problems.length) {
     const headline = h("b", ready ? "Needs attention. " : "Not serving. ");
-    return h(`p.notice.${ready ? "warn" : "bad"}`, headline, problems.join(" "), " ", h("a", { href: "#backends" }, "See backends"));
+    const [href, label] = workers && backends.up === backends.total ? ["#requests", "See requests"] : ["#backends", "See backends"];
+    return h(`p.notice.${ready ? "warn" : "bad"}`, headline, problems.join(" "), " ", h("a", { href }, label));
   }
   return h("p.notice.good", h("b", "All is well. "), `${plural(backends.up, "backend")} and ${plural(workers, "worker")} up.`);
 }
@@ -79,8 +82,13 @@ const totals = (all) =>
 
 // Today's heaviest accounts, and any other that has jobs now.
 function accounts({ accounts_now, accounts_today }) {
-  const rows = new Map();
-  for (const row of [...accounts_today, ...accounts_now]) rows.set(row.account, { ...rows.get(row.account), ...row });
+  const rows = new Map(accounts_today.map((row) => [row.account, row]));
+  for (const { account: caller, running, waiting } of accounts_now) {
+    // Callers without a key have jobs by address, and usage only together.
+    const account = caller.startsWith(ANONYMOUS) ? ANONYMOUS : caller;
+    const row = { account, running: 0, waiting: 0, ...rows.get(account) };
+    rows.set(account, { ...row, running: row.running + running, waiting: row.waiting + waiting });
+  }
   const most = accounts_today[0]?.engine_seconds;
   const some = (number) => (number ? count(number) : muted("–"));
   const columns = [

@@ -15,7 +15,7 @@ const LIMITS = {
 const wait = (seconds) => (seconds ? `about ${duration(seconds)}` : "none");
 
 const MODEL_COLUMNS = [
-  ["Model", (model) => h("code", model.id)],
+  ["Model", (model) => h("code.model", model.id)],
   ["State", (model) => (model.ready ? badge("ready", "good") : badge("down", "bad"))],
   ["#Context", (model) => count(model.context)],
   ["#Wait", (model) => (model.ready ? wait(model.estimated_wait_sec) : "–")],

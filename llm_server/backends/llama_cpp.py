@@ -22,6 +22,7 @@ from llm_server.backends.contract import (
     digest,
     stopped,
 )
+from llm_server.backends.llama_tools import safe_parameters
 from llm_server.backends.openai import Listed, Listing
 from llm_server.config import BackendConfig
 from llm_server.errors import EngineError, GatewayError
@@ -189,6 +190,8 @@ class LlamaCpp(Backend):
 
     def _chat(self, call: Call, info: EngineInfo) -> dict[str, Any]:
         body: dict[str, Any] = self._named | openai_request.conversation(self._ordered(call, info))
+        for tool in body.get("tools", ()):
+            tool["function"]["parameters"] = safe_parameters(tool["function"]["parameters"])
         if call.toolset and (name := call.toolset.named):
             # The engine takes a named choice for "auto", so that tool is made the only one.
             body["tools"] = [tool for tool in body["tools"] if tool["function"]["name"] == name]

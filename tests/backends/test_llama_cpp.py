@@ -248,3 +248,18 @@ def test_late_system_message_becomes_the_users_only_where_the_template_needs_it(
 def test_sampler_at_its_extreme_does_not_end_an_engine_that_has_a_grammar(llama, sampling):
     call = Call(prompt="7" * 24, max_tokens=6, sampling=sampling, constraint=Constraint("regex", "7787"))
     assert llama.run(call).choices[0].text == "7787"
+
+
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        ({"type": "string", "pattern": "unanchored"}, "unanchored"),
+        ({"type": "string", "minLength": 5, "maxLength": 1}, "minLength"),
+        ({"type": "array", "items": True, "minItems": 5, "maxItems": 1}, "minItems"),
+        ({"anyOf": [True, {"$ref": "#"}, {"type": "any", "description": "Whatever"}]}, "Whatever"),
+    ],
+)
+def test_tool_schema_that_the_engine_cannot_convert_is_still_shown(variant, schema, shown):
+    tool = Tool("f", parameters={"type": "object", "properties": {"x": schema}})
+    call = Call((Message.of("user", "Hi"),), toolset=Toolset((tool,)))
+    assert shown in variant.backend.render(call, variant.info)

@@ -44,6 +44,11 @@ def visit(page, tab):
     expect(page.get_by_text("Loading…")).to_have_count(0)
 
 
+def poll_now(page):
+    """As when the tab comes back into view. That pages also poll by themselves is tested on the queue."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
 def known_load(gateway):
     """Returns the usage that clients were given, and how many replies had each status and each x-cache."""
     engine, keys = gateway.engine, [gateway.key, gateway.new_key(), ""]
@@ -186,6 +191,7 @@ def test_overview_has_one_row_for_callers_without_a_key_and_tells_of_a_full_redi
             gateway.engine.release()
         gateway.store.redis.config_set("maxmemory", 1)
         try:
+            poll_now(page)
             expect(page.get_by_text("Not serving. Redis is out of memory")).to_be_visible()
         finally:
             gateway.store.redis.config_set("maxmemory", 0)
@@ -250,15 +256,18 @@ def test_wrong_key_outage_and_revocation_are_each_told(page, gateway, admin):
     page.get_by_role("img", name="Queue depth").press("ArrowLeft")
     expect(page.locator(".times b").first).not_to_be_empty()
     page.context.set_offline(True)
+    poll_now(page)
     expect(page.get_by_role("alert")).to_have_text("The server cannot be reached.")
     expect(page.get_by_text("All is well.")).to_be_hidden()
     page.context.set_offline(False)
+    poll_now(page)
     expect(page.get_by_role("alert")).to_have_count(0)
     page.route("**/api/session", lambda route: route.fulfill(status=503), times=1)
     page.reload()
     expect(page.get_by_role("alert")).to_have_text("The server answered 503.")
     expect(page.get_by_role("navigation")).to_be_visible()
     gateway.accounts.revoke(admin.key)
+    poll_now(page)
     expect(page.get_by_role("alert")).to_have_text("You have been signed out.")
     expect(page.get_by_role("navigation")).to_be_hidden()
 

@@ -119,6 +119,8 @@ def test_keys_and_usage_survive_a_restart_and_both_kinds_of_backup(tmp_path, eng
             (original.data / "files").mkdir(exist_ok=True)
             (original.data / "files" / "kept").write_text("text")
             follow('mkdir -m 700 "$BACKUP"', original)
+            original.process.terminate()
+            assert original.process.wait(30) == 0
         follow('mkdir -m 700 "$DATA"', restored)
         shutil.copytree(original.data, copied.data)
 

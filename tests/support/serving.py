@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -37,6 +38,11 @@ class Serve(Part):
     def start(self, wait=True):
         self.log.unlink(missing_ok=True)
         super().start(wait)
+
+    def stop(self):
+        """Ctrl-C, which takes a second less than a drain."""
+        self.process.send_signal(signal.SIGINT)
+        super().stop()
 
     def _announced(self):
         if found := re.search(r"llm-server is \w+ at (\S+)", self.output()):

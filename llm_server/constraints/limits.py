@@ -11,6 +11,7 @@ MAX_DEPTH = 64  # of groups or schemas inside one another
 MAX_STATES = 10_000  # of one pattern, about one for each character that it counts
 MAX_STEPS = 1_000_000  # of one translation or check, and more for a long input; each takes about 1 us
 _STEPS_PER_TURN = 2_000
+_MOMENT = 1e-6  # seconds; a sleep of 0 would not poll the sockets
 
 T = TypeVar("T")
 
@@ -26,10 +27,13 @@ class TooComplex(Exception):
 class Budget:
     """Counts steps and not seconds, so that every process comes to the same verdict under any load."""
 
+    _turns = 0  # taken by all budgets of the process
+
     def __init__(self, steps: int = MAX_STEPS) -> None:
         self.spent = 0
         self._steps = steps
         self._pause = _STEPS_PER_TURN
+        self._crowded = False
 
     def spend(self, steps: int = 1) -> None:
         self.spent += steps
@@ -37,7 +41,20 @@ class Budget:
             if self.spent > self._steps:
                 raise TooComplex
             self._pause = self.spent + _STEPS_PER_TURN
-            time.sleep(1e-6)  # under gevent, other users' streams run now; 0 would not poll their sockets
+            self._wait_for_turn()
+
+    def _wait_for_turn(self) -> None:
+        """Under gevent, other users' streams run after each turn, however many budgets want one."""
+        Budget._turns += 1
+        if self._crowded:
+            time.sleep(_MOMENT)  # to the back of the line
+        seen = Budget._turns
+        self._crowded = False
+        time.sleep(_MOMENT)
+        while seen != Budget._turns:
+            seen, self._crowded = Budget._turns, True
+            time.sleep(_MOMENT)
+        Budget._turns += 1  # at both ends of a turn, since a budget's first has no start and its last no end
 
 
 class _Refusal(NamedTuple):

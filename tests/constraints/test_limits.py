@@ -152,3 +152,24 @@ while not job.ready():
 print(job.successful(), turns > 10, "jsonschema" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True True False\n"
+
+
+def test_many_long_translations_take_one_turn_between_two_of_the_other_greenlets():
+    program = """
+from gevent import monkey, sleep, spawn
+monkey.patch_all()
+from llm_server.constraints.limits import Budget
+turns = []
+def work():
+    budget = Budget()
+    for _ in range(5):
+        budget.spend(2001)
+        turns.append(1)
+jobs, most = [spawn(work) for _ in range(20)], 0
+while not all(job.ready() for job in jobs):
+    before = len(turns)
+    sleep(1e-6)
+    most = max(most, len(turns) - before)
+print(len(turns), most < 10)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "100 True\n"

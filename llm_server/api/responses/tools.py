@@ -85,7 +85,7 @@ def _described(tool: GivenTool, param: str) -> Described:
 
 def _function(name: str, tool: Described) -> Tool:
     if tool["type"] == "function":
-        return Tool(name, tool["description"], tool["parameters"] or {})
+        return Tool(name, tool["description"], tool["parameters"] or {}, bool(tool["strict"]))
     description = tool["description"]
     if grammar := tool["format"].get("definition"):
         description += f"\nIts input follows this {tool['format'].get('syntax', '')} grammar:\n{grammar}"

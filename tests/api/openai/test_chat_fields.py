@@ -210,6 +210,7 @@ def test_tool_choices():
     tools, a, b = [tool("a"), tool("b")], Tool("a"), Tool("b")
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool("b")]}}
     assert translate(tools=tools).toolset == Toolset((a, b))
+    assert translate(tools=[{"function": {"name": "a", "strict": True}}]).toolset.tools[0].strict
     assert translate(tools=tools, tool_choice="none").toolset == Toolset((a, b), "none")
     assert translate(tools=tools, parallel_tool_calls=False).toolset == Toolset((a, b), parallel=False)
     assert translate(tools=tools, tool_choice=tool("b")).toolset == Toolset((a, b), "required", "b")

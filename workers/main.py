@@ -52,6 +52,7 @@ class WorkerProcess:
                 self._watchers.spawn(tidy_forever, engine)
         for engine in self._engines.values():
             engine.config, engine.settings = config, config.backends.get(engine.id, engine.settings)
+            engine.needed = True  # the last report may be older than the first route to it
             engine.look_again()
 
     def drain(self, hurry: Event) -> None:

@@ -39,7 +39,8 @@ class SlotWorker(SimpleWorker):
         super().__init__(
             [engine.id], connection=self._store.redis, serializer=OrderSerializer, prepare_for_work=False
         )
-        self.log = logging.getLogger("rq.worker")
+        self.log = log.getChild("rq")
+        self.log.setLevel(logging.WARNING)
 
     def retire(self) -> None:
         """Finish the job in hand and take no more."""

@@ -1,6 +1,7 @@
 """The state of the service as anyone may see it: no account, address or backend is named."""
 
 from msgspec import Struct
+from redis.exceptions import OutOfMemoryError
 
 from llm_server.config import Config
 from llm_server.store.connection import Store
@@ -23,7 +24,7 @@ class QueueStatus(Struct, frozen=True):
 
 
 class Status(Struct, frozen=True):
-    ready: bool  # a worker and a backend are up
+    ready: bool  # a worker and a backend are up, and Redis has room
     workers: int
     running_model: str | None  # the model of a running job, or else the first that is ready
     models: list[ModelStatus]
@@ -43,7 +44,7 @@ def public_status(store: Store, config: Config) -> Status:
     ready = [model.id for model in models if model.ready]
     busiest = config.models.get(newest.decode())
     return Status(
-        ready=bool(workers and ready),
+        ready=bool(workers and ready) and has_room(store),
         workers=workers,
         running_model=busiest.shown_as(newest.decode()) if busiest else next(iter(ready), None),
         models=models,
@@ -54,3 +55,11 @@ def public_status(store: Store, config: Config) -> Status:
 def check_room(store: Store) -> None:
     """Raises if Redis is out of memory, since it then admits no request."""
     store.run("room")
+
+
+def has_room(store: Store) -> bool:
+    try:
+        check_room(store)
+    except OutOfMemoryError:
+        return False
+    return True

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from flask import Response
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from llm_server.admin.access import guarded
 from llm_server.admin.bookkeeping import catch_up
@@ -13,16 +13,21 @@ from llm_server.admin.usage import used_json
 from llm_server.api.body import json_response
 from llm_server.api.exchange import current
 from llm_server.store import audit
-from llm_server.store.activity import backend_states
+from llm_server.store.activity import BackendState, backend_states
 from llm_server.store.connection import Store
 from llm_server.store.figures import (
+    Figures,
+    Step,
     added,
     figures_of,
+    outcomes,
+    percentiles,
     steps_of,
     totals_by_model,
 )
 from llm_server.store.folding import SPANS, Span
-from llm_server.store.status import has_room, public_status
+from llm_server.store.ledger import Entry
+from llm_server.store.status import Status, has_room, public_status
 from llm_server.store.usage import heaviest_today, recent_requests
 
 blueprint = guarded("overview")
@@ -51,7 +56,7 @@ def stats() -> Response:
     full = _out_of_memory(store)
     return json_response(
         {
-            "ready": status.ready and not full,
+            "ready": status.ready,
             "problems": full + _problems(status, backends, lately),
             "workers": status.workers,
             "backends": {"up": sum(each.state == "up" for each in backends), "total": len(backends)},
@@ -99,3 +104,40 @@ def _out_of_memory(store: Store) -> list[str]:
     if has_room(store):
         return []
     return ["Redis is out of memory, so new requests are refused. Clear a cache or raise its maxmemory."]
+
+
+def _problems(status: Status, backends: list[BackendState], lately: Figures) -> list[str]:
+    if not status.workers:
+        return ["No worker is running."]
+    problems = [f"No backend is serving {model.id}." for model in status.models if not model.ready]
+    problems += [f"{each.url} is {each.state}." for each in backends if each.state != "up"]
+    if lately.failed:
+        problems.append(f"{lately.failed} of {lately.requests} requests failed in the last minute.")
+    return problems
+
+
+def _point(step: Step) -> dict[str, float | None]:
+    # A step that has only just begun would turn one request into a spike.
+    counters, seconds = step.counters, max(step.ms / 1000, 2.5)
+    ends = outcomes(counters)
+    wait, first = percentiles(counters, "wait"), percentiles(counters, "first_token")
+    return {
+        "at": step.start // 1000,
+        "waiting": counters["peak_waiting"],
+        "estimated_wait_sec": counters["peak_estimate_ms"] / 1000,
+        "busy_slots": round(counters["busy_ms"] / max(step.ms, 1), 3),
+        "requests_per_second": sum(ends.values()) / seconds,
+        "prompt_tokens_per_second": counters["prompt_tokens"] / seconds,
+        "completion_tokens_per_second": counters["completion_tokens"] / seconds,
+        "refused": ends["refused"],
+        "failed": ends["failed"],
+        "wait_p50": wait.p50,
+        "wait_p95": wait.p95,
+        "first_token_p50": first.p50,
+        "first_token_p95": first.p95,
+    }
+
+
+def _request(entry: Entry) -> dict[str, object]:
+    first_token_ms = entry.first_token_ms if entry.first_token_ms >= 0 else None
+    return structs.asdict(entry) | {"at": entry.at / 1000, "first_token_ms": first_token_ms}

@@ -57,6 +57,7 @@ class SavedPrompt:
         self._restored: Sighting | None = None
         self._head_usage: Usage | None = None
         self._reading_seconds = 0.0
+        self._deadline = time.monotonic() + run.engine.config.limits.max_generation_seconds
 
     def before(self) -> None:
         """Get as much of the prompt into the slot as is worth it, and save its head if that is due."""
@@ -98,8 +99,7 @@ class SavedPrompt:
             if gained and self._gains.worth_saving(tokens, gained, exact=False):
                 # An engine that is stopped from here may write a few more tokens before it notices.
                 expected = range(usage.prompt_tokens, tokens + FEW_TOKENS)
-                draft = self._draft(run.order.prefixes, tokens, exact=False)
-                state_files.save(run, self._shelf, self._gains, draft, expected)
+                self._save(self._draft(run.order.prefixes, tokens, exact=False), expected)
             if self._gains.changed:
                 self._shelf.note(identity_of(run.info), self._gains.changed)
 
@@ -156,11 +156,17 @@ class SavedPrompt:
         held = self._up_to(head)
         run.hold, self._head_usage = Hold.of(run.order.scope, held), usage
         expected = range(usage.prompt_tokens, usage.prompt_tokens + 2)
-        draft = self._draft(held, usage.prompt_tokens, exact=True)
-        state_files.save(run, self._shelf, self._gains, draft, expected)
+        self._save(self._draft(held, usage.prompt_tokens, exact=True), expected)
         self._head_saved = head.tokens
         if not self._shelf.trusts(run.lease, None):
             run.hold = Hold()
+
+    def _save(self, draft: State, expected: range) -> None:
+        """A save that hangs is given up while the job still has time, or it would fail a sound reply."""
+        run = self._run
+        seconds = min((self._deadline - time.monotonic()) / 2, run.engine.settings.silence_seconds)
+        if seconds > 0:
+            state_files.save(run, self._shelf, self._gains, draft, expected, seconds)
 
     def _judge(self, state: State, prefix: Prefix, usage: Usage) -> None:
         """A restore can succeed and be of no use: to a hybrid model, or if the template has the date."""

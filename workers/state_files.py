@@ -50,15 +50,15 @@ def restore(run: Run, shelf: Shelf, gains: Gains, state: State) -> bool:
     return shelf.trusts(run.lease, state)
 
 
-def save(run: Run, shelf: Shelf, gains: Gains, draft: State, expected: range) -> None:
-    """Save what the slot holds as `draft`, provided that it is `expected` many tokens."""
+def save(run: Run, shelf: Shelf, gains: Gains, draft: State, expected: range, seconds: float) -> None:
+    """Save what the slot holds as `draft`, if it is `expected` many tokens and takes at most `seconds`."""
     state = shelf.reserve(draft, run.lease)
     if state is None:
         return
     written = None
     try:
         started = time.monotonic()
-        if written := _write(run, shelf, state, expected):
+        if written := _write_within(seconds, run, shelf, state, expected):
             gains.timed("save", time.monotonic() - started, written.tokens)
             shelf.commit(written, run.lease)
     except EngineError as error:
@@ -69,6 +69,12 @@ def save(run: Run, shelf: Shelf, gains: Gains, draft: State, expected: range) ->
         if not written:
             with suppress(StoreError):
                 shelf.drop(state, LATE_SECONDS)
+
+
+def _write_within(seconds: float, run: Run, shelf: Shelf, state: State, expected: range) -> State | None:
+    with gevent.Timeout(seconds, False):
+        return _write(run, shelf, state, expected)
+    raise _failure(run, f"took over {seconds:.1f} s to write {state.file}")
 
 
 def _write(run: Run, shelf: Shelf, state: State, expected: range) -> State | None:
@@ -83,9 +89,13 @@ def _write(run: Run, shelf: Shelf, state: State, expected: range) -> State | Non
         shelf.doubt(state.file)
         return None
     if not 0 < size == saved.bytes:
-        detail = f"{run.engine.settings.root} did not write all of {state.file}: is its disk full?"
-        raise EngineError(502, "engine_error", "The model's engine failed.", detail=detail)
+        raise _failure(run, f"did not write all of {state.file}: is its disk full?")
     return structs.replace(state, tokens=saved.tokens, bytes=size, checksum=checksum)
+
+
+def _failure(run: Run, what: str) -> EngineError:
+    detail = f"{run.engine.settings.root} {what}"
+    return EngineError(502, "engine_error", "The model's engine failed.", detail=detail)
 
 
 def _measure(shelf: Shelf, state: State) -> tuple[int, int] | None:

@@ -287,3 +287,13 @@ def test_real_engine_restores_after_a_restart_and_survives_a_damaged_file(real_g
     restart(gateway)
     assert ask()[0] > 250
     assert not file.exists()
+
+
+def test_save_that_hangs_does_not_fail_the_reply(tmp_path, redis_url, slot_hook):
+    answered = threading.Event()
+    with saving_gateway(tmp_path, redis_url, limits={"max_generation_seconds": 2}) as gateway:
+        slot_hook("save", lambda: answered.wait(30))
+        response = gateway.chat(turns(words(400), "Hi", "Hello", "More"))
+        answered.set()
+        assert response.status_code == 200, response.text
+        assert saved_sizes(gateway.store).prompts == 0

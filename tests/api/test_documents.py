@@ -162,6 +162,18 @@ def test_filters_admit_only_matching_documents_now_and_later(saving):
     assert create(saving, *given, name="none", filters={"team": "q"}).json()["error"]["param"] == "filters"
 
 
+def test_filter_tells_true_from_one_and_is_not_ignored_when_misspelt(saving):
+    given = [{"id": str(value), "text": "a", "metadata": {"open": value}} for value in (1, True)]
+    assert create(saving, *given, filter={"open": True}).json()["error"]["param"] == "filter"
+    made = create(saving, *given, filters={"open": True}).json()
+    assert [each["id"] for each in made["documents"]] == ["True"]
+
+
+def test_blank_question_is_refused(saving):
+    create(saving, "One.")
+    assert ask(saving, " \n").json()["error"]["param"] == "query"
+
+
 def test_document_cannot_end_itself_or_open_a_turn(saving):
     create(
         saving,

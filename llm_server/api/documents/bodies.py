@@ -42,6 +42,9 @@ class CreateBody(Fields, kw_only=True):
     filters: Annotated[dict[str, Any], Meta(max_length=100)] = field(default_factory=dict)
     documents: GivenDocuments
 
+    # Ignored like other unknown fields, it would let in the documents that it was meant to keep out.
+    refused: ClassVar[Mapping[str, Refused]] = {"filter": Refused("the field is named 'filters'")}
+
     def check(self) -> None:
         if self.format != EXPORT_FORMAT:
             raise invalid(

@@ -80,8 +80,8 @@ def _id_of(given: GivenDocument) -> str:
 
 
 def _values(value: object) -> set[object]:
-    """A list, in a filter or in metadata, stands for any of its values."""
+    """A list, in a filter or in metadata, stands for any of its values. In Python, true would equal 1."""
     return {
-        msgspec.json.encode(each, order="sorted") if isinstance(each, list | dict) else each
+        msgspec.json.encode(each, order="sorted") if isinstance(each, list | dict | bool) else each
         for each in (value if isinstance(value, list) else [value])
     }

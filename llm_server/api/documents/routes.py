@@ -53,6 +53,8 @@ def query(name: str) -> Response:
     body = read(exchange.body(Raw), QueryBody)
     if body.stream or body.n > 1:
         raise unsupported("stream" if body.stream else "n", "use /v1/chat/completions with 'document_cache'")
+    if not body.query.strip():
+        raise invalid("'query' is empty.", "query")
     body.document_cache = name
     reply = exchange.submit(request_of(body, messages=(Message.of("user", body.query),)))
     result = reply.collect()

@@ -72,7 +72,7 @@ def save(run: Run, shelf: Shelf, gains: Gains, draft: State, expected: range, se
 
 
 def _write_within(seconds: float, run: Run, shelf: Shelf, state: State, expected: range) -> State | None:
-    with gevent.Timeout(seconds, False):
+    with gevent.Timeout(seconds, False):  # type: ignore[arg-type]  # False ends the block quietly
         return _write(run, shelf, state, expected)
     raise _failure(run, f"took over {seconds:.1f} s to write {state.file}")
 

@@ -29,7 +29,11 @@ def whole(body: bytes, status: bytes = b"200 OK") -> bytes:
 
 
 OPENING = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-TOKEN = chunked(CHUNK + b'[{"index":0,"delta":{"content":" word"},"finish_reason":null}]}\n\n')
+# LiteLLM ends a stream that repeats one token.
+TOKENS = [
+    chunked(CHUNK + b'[{"index":0,"delta":{"content":" word%d"},"finish_reason":null}]}\n\n' % (n % 10))
+    for n in range(4096)
+]
 FINISH = chunked(CHUNK + b'[{"index":0,"delta":{},"finish_reason":"length"}]}\n\n')
 
 
@@ -93,14 +97,14 @@ class Connection(asyncio.Protocol):
     def begin(self) -> None:
         self.began, self.pace, self.written = self.loop.time(), self.engine.settings.pace, 0
         if not self.pace:
-            self.end(OPENING + TOKEN * self.asked.max_tokens)
+            self.end(OPENING + b"".join(TOKENS[: self.asked.max_tokens]))
         elif self.asked.stream:
             self.loop.call_at(self.began + self.pace, self.write_token)
         else:
             self.loop.call_at(self.began + self.pace * self.asked.max_tokens, self.end, b"")
 
     def write_token(self) -> None:
-        data = TOKEN if self.written else OPENING + TOKEN
+        data = TOKENS[self.written] if self.written else OPENING + TOKENS[0]
         self.written += 1
         if self.written == self.asked.max_tokens or self.transport.is_closing():
             self.end(data)

@@ -12,12 +12,13 @@ from llm_server.generation import Request
 from llm_server.prompt.counting import Tokenizer
 from llm_server.prompt.prepare import Prepared, prepare
 from llm_server.reply import Entered, Reply
-from llm_server.store.callers import Caller, Callers
+from llm_server.store.callers import Caller, Callers, KnownHit
 from llm_server.store.connection import StoreError, connect, unavailable
 from llm_server.store.documents import DocumentCaches
+from llm_server.store.inbox import Ticket
 from llm_server.store.orders import Order
 from llm_server.store.presence import Presence
-from llm_server.store.queue import Admission, admit
+from llm_server.store.queue import Admission, Admitted, admit
 from llm_server.store.routes import routes_of
 from llm_server.terms import Delivery, check_size, terms_of
 
@@ -49,6 +50,15 @@ class Pipeline:
             enter,
             bool(request.messages) and model.config.overflow == "trim",
         )
+
+    def replay(self, hit: KnownHit, secret: str, request_id: str) -> tuple[Caller, Reply | None]:
+        """Find the caller of a request that has been a hit, and its reply if it still is one."""
+        self.presence.check()
+        caller, events = self.callers.with_hit(secret, request_id, hit)
+        if events is None:
+            return caller, None
+        entered = Entered(Ticket(request_id, ""), Admitted("hit", backlog=(events,)), hit.trimmed)
+        return caller, Reply(hit.model, hit.shown, self.presence, lambda _: entered, may_trim=False)
 
     def resolve(self, request: Request, caller: Caller) -> tuple[Request, Model]:
         """The request as it will run, and its model."""
@@ -119,4 +129,4 @@ class Pipeline:
             raise
         ticket.job, ticket.ahead, ticket.wait_ms = admitted.job, admitted.ahead, admitted.wait_ms
         ticket.waiting = admitted.wait_ms > 0 and ticket.messages.empty()
-        return Entered(ticket, admitted, trimmed)
+        return Entered(ticket, admitted, trimmed, "" if order.documents else admission.entry)

@@ -22,6 +22,7 @@ class Entered(Struct, frozen=True):
     ticket: Ticket
     admitted: Admitted
     trimmed: int
+    entry: str = ""  # in the response cache, if the request alone decides it
 
 
 class Waiting(Struct, frozen=True):
@@ -110,6 +111,7 @@ class Reply:
     def _begin(self, squeeze: int) -> None:
         entered = self._enter(squeeze)
         self._ticket, self.admitted, self.trimmed = entered.ticket, entered.admitted, entered.trimmed
+        self.entry = entered.entry
         self._open = True
         for events in self.admitted.backlog:
             self._take(events, last=self.admitted.cache == "hit")

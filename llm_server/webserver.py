@@ -1,5 +1,6 @@
 """gunicorn with gevent, changed to reload in place, to drain promptly and to answer in OpenAI's shape."""
 
+import gc
 import logging
 import math
 import os
@@ -139,6 +140,8 @@ class _Worker(GeventWorker):  # type: ignore[misc]
     answering = 0
 
     def run(self) -> None:
+        gc.freeze()  # what is loaded by now stays, so the collector need not go through it again and again
+        gevent.config.track_greenlet_tree = False
         wsgi.Response = http_reply.Response
         pipeline = self.wsgi.extensions["llm_server"]
         (bound,) = self.sockets

@@ -3,14 +3,12 @@
 import logging
 import socket
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import flask
 import gevent
 import msgspec
-from werkzeug.exceptions import RequestEntityTooLarge
 
 from llm_server.api.address import client_address
 from llm_server.api.body import decode
@@ -37,7 +35,7 @@ def current() -> "Exchange":
 
 
 class Exchange:
-    def __init__(self, pipeline: Pipeline, environ: Mapping[str, Any]) -> None:
+    def __init__(self, pipeline: Pipeline, environ: dict[str, Any]) -> None:
         self.pipeline = pipeline
         self.environ = environ
         self.id = new_request_id()
@@ -47,6 +45,7 @@ class Exchange:
         self.error: GatewayError | None = None
         self._counted = self._detached = False
         self._started = time.monotonic()
+        self._data: bytes | GatewayError | None = None
         self._watcher: Any = None
 
     @property
@@ -54,6 +53,11 @@ class Exchange:
         scheme, _, token = self.environ.get("HTTP_AUTHORIZATION", "").strip().partition(" ")
         secret: str = (token if scheme.lower() == "bearer" else "") or self.environ.get("HTTP_X_API_KEY", "")
         return secret.strip()
+
+    @property
+    def length(self) -> int:
+        """Of the body; 0 if it comes in chunks."""
+        return int(self.environ.get("CONTENT_LENGTH") or 0)
 
     @property
     def address(self) -> str:
@@ -64,11 +68,12 @@ class Exchange:
         method, secret, callers = self.environ["REQUEST_METHOD"], self.secret, self.pipeline.callers
         self._counted = method == "POST"
         self.pipeline.presence.check()
-        if secret.lower() in NO_KEY:
-            caller = callers.by_address(self.address, count=self._counted)
+        if self.caller:  # repeats.py has found it, and counted the request
+            caller = self.caller
+        elif secret.lower() in NO_KEY:
+            caller = self.caller = callers.by_address(self.address, count=self._counted)
         else:
-            caller = callers.by_key(secret, count=self._counted)
-        self.caller = caller
+            caller = self.caller = callers.by_key(secret, count=self._counted)
         caller.check_limit()
         if stores and caller.anonymous:
             raise GatewayError(401, "missing_api_key", "Only callers with an API key can store things here.")
@@ -78,19 +83,15 @@ class Exchange:
 
     def body(self, shape: type[T]) -> T:
         """The JSON body, whatever its content type is said to be."""
-        limits = self.pipeline.config.limits
-        try:
-            if int(self.environ.get("CONTENT_LENGTH") or 0) > limits.max_body_bytes:
-                raise RequestEntityTooLarge
-            data = flask.request.stream.read(limits.max_body_bytes + 1)
-            if len(data) > limits.max_body_bytes:
-                raise RequestEntityTooLarge
-        except RequestEntityTooLarge:
-            message = f"The body is larger than the limit (max_body_bytes) of {limits.max_body_bytes} bytes."
-            raise GatewayError(413, "request_too_large", message) from None
-        except OSError:
-            raise GatewayError(408, "body_incomplete", "The body did not arrive whole, or in time.") from None
-        return decode(data, shape, limits.max_json_depth)
+        return decode(self.data(), shape, self.pipeline.config.limits.max_json_depth)
+
+    def data(self) -> bytes:
+        """The body. It is read once, so a second call gives the same, or raises the same."""
+        if self._data is None:
+            self._data = self._read(self.pipeline.config.limits.max_body_bytes)
+        if isinstance(self._data, GatewayError):
+            raise self._data
+        return self._data
 
     def submit(self, request: Request, *, stream: bool = False, detached: bool = False) -> Reply:
         """Send a request on its way. Its reply is closed when this exchange ends or its client leaves.
@@ -110,6 +111,7 @@ class Exchange:
 
     def close(self) -> None:
         self._stop_watching()
+        self.environ.pop(ENVIRON_KEY, None)  # a cycle, which only the garbage collector would free
         reply = self.reply
         if reply and not self._detached and reply.close() and not self.error:
             self.error = client_left()
@@ -134,6 +136,22 @@ class Exchange:
                 f" cached={usage.cached_tokens} completion={usage.completion_tokens}"
             )
         log.log(logging.DEBUG if quiet else logging.INFO, f"{line} error={code}" if code else line)
+
+    def _read(self, most: int) -> bytes | GatewayError:
+        length = self.length
+        try:
+            if length > most:
+                data = b""
+            else:
+                data = (
+                    self.environ["wsgi.input"].read(length) if length else flask.request.stream.read(most + 1)
+                )
+        except OSError:
+            return GatewayError(408, "body_incomplete", "The body did not arrive whole, or in time.")
+        if max(length, len(data)) > most:
+            message = f"The body is larger than the limit (max_body_bytes) of {most} bytes."
+            return GatewayError(413, "request_too_large", message)
+        return data
 
     def _watch(self, client: socket.socket) -> None:
         """A socket that closes becomes readable, so one that waits costs no polling."""

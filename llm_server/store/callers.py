@@ -1,5 +1,7 @@
 """Who is calling, and the limit on their requests: one step in Redis."""
 
+from typing import Any
+
 import msgspec
 from msgspec import Struct
 
@@ -35,6 +37,16 @@ class Caller(Struct):
             raise GatewayError(429, "rate_limit_exceeded", message, retry_after=self.next_request_seconds)
 
 
+class KnownHit(Struct, frozen=True):
+    """What a request came to when it was last a cache hit."""
+
+    entry: str
+    account: Account
+    model: str
+    shown: str  # the model's name in the reply
+    trimmed: int
+
+
 class Callers:
     def __init__(self, store: Store, config: Config) -> None:
         self._store = store
@@ -47,13 +59,13 @@ class Callers:
         )
 
     def by_key(self, secret: str, *, count: bool) -> Caller:
-        row = self._store.run("enter", digest(secret), "", "", self._rates, int(count))
-        if row is None:
-            raise GatewayError(401, "invalid_api_key", "The API key is wrong, or has been revoked.")
-        key, account = _decode_key(row[0]), _decode_account(row[1])
-        if 0 < key.expires * 1000 <= row[2]:
-            raise GatewayError(401, "invalid_api_key", "The API key has expired.")
-        return Caller(account, self._tier(account), key, float(row[4]), row[5], not row[3])
+        return self._holder(self._store.run("enter", digest(secret), "", "", self._rates, int(count)))
+
+    def with_hit(self, secret: str, request: str, hit: KnownHit) -> tuple[Caller, bytes | None]:
+        """Count a request, and give the entry's events too if the caller may still have them."""
+        known = (request, hit.entry, hit.model, msgspec.json.encode(hit.account))
+        row = self._store.run("enter", digest(secret), "", "", self._rates, 1, *known)
+        return self._holder(row), row[6]
 
     def by_address(self, address: str, *, count: bool) -> Caller:
         if not self._config.auth.anonymous_tier:
@@ -69,6 +81,14 @@ class Callers:
         if account is None:
             raise GatewayError(401, "invalid_api_key", "The account has been deleted.")
         return Caller(account, self._tier(account))
+
+    def _holder(self, row: Any) -> Caller:
+        if row is None:
+            raise GatewayError(401, "invalid_api_key", "The API key is wrong, or has been revoked.")
+        key, account = _decode_key(row[0]), _decode_account(row[1])
+        if 0 < key.expires * 1000 <= row[2]:
+            raise GatewayError(401, "invalid_api_key", "The API key has expired.")
+        return Caller(account, self._tier(account), key, float(row[4]), row[5], not row[3])
 
     def _tier(self, account: Account) -> TierConfig:
         # Falling back to another tier could lift an account's limits without anybody noticing.

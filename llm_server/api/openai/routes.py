@@ -17,6 +17,7 @@ from llm_server.api.openai.completions import (
 )
 from llm_server.api.openai.embeddings import EmbeddingBody, embedding_reply, embedding_request
 from llm_server.api.openai.models import model_entry, model_list
+from llm_server.api.repeats import whole_reply
 from llm_server.terms import check_messages
 
 blueprint = Blueprint("openai", __name__, url_prefix="/v1")
@@ -31,7 +32,7 @@ def chat() -> Response:
     reply = exchange.submit(chat_request(body), stream=body.stream)
     if body.stream:
         return streaming.stream(exchange, reply, ChatChunks(reply.model, body.include_usage))
-    return json_response(chat_reply(reply.collect(), reply.model))
+    return whole_reply(exchange, reply, lambda reply: chat_reply(reply.collect(), reply.model))
 
 
 @blueprint.post("/completions")
@@ -42,7 +43,7 @@ def completions() -> Response:
     reply = exchange.submit(completion_request(body), stream=body.stream)
     if body.stream:
         return streaming.stream(exchange, reply, CompletionChunks(reply.model, body))
-    return json_response(completion_reply(reply.collect(), reply.model, body))
+    return whole_reply(exchange, reply, lambda reply: completion_reply(reply.collect(), reply.model, body))
 
 
 @blueprint.post("/embeddings")
@@ -51,7 +52,7 @@ def embeddings() -> Response:
     exchange.authenticate()
     body = read(exchange.body(Raw), EmbeddingBody)
     reply = exchange.submit(embedding_request(body))
-    return json_response(embedding_reply(reply.collect(), reply.model, body))
+    return whole_reply(exchange, reply, lambda reply: embedding_reply(reply.collect(), reply.model, body))
 
 
 @blueprint.get("/models")

@@ -1,5 +1,5 @@
 -- The response cache: bounded in entries, bytes and age, evicting the least recently used.
---include base
+--include ledger
 local function forget(entry)
   local size = call('HGET', K.cache_sizes, entry)
   if not size then return end
@@ -11,6 +11,18 @@ local function forget(entry)
 end
 
 local function touch(entry) call('ZADD', K.cache_used, now + clock[2] % 1000 / 1000, entry) end
+
+-- An entry's events, if it is there. That ends the request.
+local function replay(request, account, key, entry, model)
+  local row = call('HMGET', K.cached .. entry, 'events', 'prompt', 'completion', 'cached', 'ms')
+  if row[1] then
+    touch(entry)
+    record(request, { account = account, key = key, created = now, cache = 'hit' }, { model = model }, nil, {
+      prompt = tonumber(row[2]), completion = tonumber(row[3]), cached = tonumber(row[4]), ms = tonumber(row[5]), first = 0,
+    })
+  end
+  return row[1]
+end
 
 local function remember(job, events, outcome)
   local entry, bounds = job.entry, job.store

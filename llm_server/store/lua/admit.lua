@@ -32,15 +32,8 @@ local function backend_expected()
 end
 
 if job.read then
-  local row = call('HMGET', K.cached .. job.entry, 'events', 'prompt', 'completion', 'cached', 'ms')
-  if row[1] then
-    touch(job.entry)
-    who.cache = 'hit'
-    record(request, who, job, nil, {
-      prompt = tonumber(row[2]), completion = tonumber(row[3]), cached = tonumber(row[4]), ms = tonumber(row[5]), first = 0,
-    })
-    return { 'hit', row[1] }
-  end
+  local events = replay(request, account, job.key, job.entry, job.model)
+  if events then return { 'hit', events } end
   local twin = job.share and call('GET', K.flight .. job.entry)
   twin = twin and call('HLEN', K.waiters .. twin) < MOST_WAITERS and load_job(twin)
   if twin then

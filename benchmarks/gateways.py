@@ -2,13 +2,14 @@
 
 import argparse
 import asyncio
+import functools
 import json
 import statistics
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 
 from benchmarks import chart, crowd, systems
@@ -24,6 +25,7 @@ PACE = 0.02
 STARTS: dict[str, Start] = {
     "direct": lambda url, slots, kind: nullcontext(System(url)),
     "llm-server": systems.ours,
+    "llm-server x2": functools.partial(systems.ours, server={"web_processes": 2}),
     "LiteLLM x1": lambda url, slots, kind: systems.litellm(url, 1),
     "LiteLLM x2": lambda url, slots, kind: systems.litellm(url, 2),
     "vllm-router": lambda url, slots, kind: systems.vllm_router(url),
@@ -108,23 +110,27 @@ async def real_rate(system: System) -> float:
 
 
 def run_simulated(names: list[str], repeats: int, seconds: float, figures: Figures) -> None:
-    with systems.simulated_engine() as engine:
+    """A machine's speed drifts, so all the systems stay up and take turns within each repeat."""
+    with systems.simulated_engine() as engine, ExitStack() as stack:
+        running = {}
         for name in names:
-            with STARTS[name](engine.url, 64, "openai") as system:
-                set_engine(engine)
-                load(system, 1, 0.01, TOKENS)
-                time.sleep(3)
-                figures["memory"][name].append(system.megabytes())
-                figures["pss"][name].append(system.proportional_megabytes())
-                load(system, 32, 2, TOKENS, temperature=0)
-                for _ in range(repeats):
-                    measure_cost(name, system, engine, seconds, figures)
-                if not system.store:
-                    figures["saturated"][name] = [saturated(system, engine, seconds) for _ in range(repeats)]
-            if system.store:
-                with STARTS[name](engine.url, 8, "openai") as system:
-                    figures["saturated"][name] = [saturated(system, engine, seconds) for _ in range(repeats)]
-            print(f"measured {name}", flush=True)
+            system = running[name] = stack.enter_context(STARTS[name](engine.url, 64, "openai"))
+            load(system, 1, 0.01, TOKENS)
+            time.sleep(2)
+            figures["memory"][name].append(system.megabytes())
+            figures["pss"][name].append(system.proportional_megabytes())
+            load(system, 32, 1, TOKENS, temperature=0)
+        # Only this gateway is told how many slots there are.
+        narrow = {
+            name: stack.enter_context(STARTS[name](engine.url, 8, "openai"))
+            for name in names
+            if running[name].store
+        }
+        for repeat in range(repeats):
+            for name, system in running.items():
+                measure_cost(name, system, engine, seconds, figures)
+                figures["saturated"][name].append(saturated(narrow.get(name, system), engine, seconds))
+            print(f"repeat {repeat + 1} of {repeats} is done", flush=True)
 
 
 def run_real(names: list[str], repeats: int, figures: Figures) -> None:
@@ -132,7 +138,7 @@ def run_real(names: list[str], repeats: int, figures: Figures) -> None:
     with tempfile.TemporaryDirectory() as folder, llama_server(folder, slots=2, context=512) as engine:
         asyncio.run(real_rate(System(engine.url)))
         for name in names:
-            if name in ("direct", "LiteLLM x2"):
+            if name == "direct" or name.endswith("x2"):
                 continue
             with STARTS[name](engine.url, 2, "llama.cpp") as system:
                 for _ in range(repeats):
@@ -157,29 +163,20 @@ def report(figures: Figures, names: list[str]) -> None:
     def peer(measure: str, best: Callable[..., float] = min) -> float:
         return best(of(measure, "LiteLLM x1"), of(measure, "LiteLLM x2"))
 
-    added = (of("latency") - of("latency", "direct")) / (peer("latency") - of("latency", "direct"))
-    print("\n| Measure | Here | Must reach | Aim |\n|---|---|---|---|")
-    for row in (
-        ("Added p50 latency, against LiteLLM's", f"1/{1 / added:.1f}", "1/5", "1/10"),
-        ("Requests a second, against LiteLLM", f"{of('requests') / peer('requests', max):.1f}x", "5x", "10x"),
-        (
-            "CPU for each token, against LiteLLM",
-            f"1/{peer('token_cpu') / of('token_cpu'):.1f}",
-            "1/5",
-            "1/10",
-        ),
-        ("Added to the p99 gap between tokens", f"{of('gap') - of('gap', 'direct'):.1f} ms", "10 ms", ""),
-        ("Cache hits a second, against misses", f"{of('hits') / of('requests'):.1f}x", "3x", "5x"),
-        (
-            "Saturated slots, against direct",
-            f"{of('saturated') / of('saturated', 'direct'):.1%}",
-            "97%",
-            "99%",
-        ),
-        ("Real llama-server, against direct", f"{of('real_share'):.1%}", "95%", "99%"),
-        ("Idle memory, against LiteLLM", f"1/{of('memory', 'LiteLLM x1') / of('memory'):.1f}", "1/2", "1/3"),
-    ):
-        print(f"| {' | '.join(row)} |")
+    added = (peer("latency") - of("latency", "direct")) / (of("latency") - of("latency", "direct"))
+    hits = [of("hits", name) / of("requests", name) for name in ("llm-server", "llm-server x2")]
+    memory = [of(measure, "LiteLLM x1") / of(measure) for measure in ("memory", "pss")]
+    print(f"""
+| Measure | Here | Must reach | Aim |
+|---|---|---|---|
+| Added p50 latency, against LiteLLM's | 1/{added:.1f} | 1/5 | 1/10 |
+| Requests a second, against LiteLLM | {of("requests") / peer("requests", max):.1f}x | 5x | 10x |
+| CPU for each token, against LiteLLM | 1/{peer("token_cpu") / of("token_cpu"):.1f} | 1/5 | 1/10 |
+| Added to the p99 gap between tokens | {of("gap") - of("gap", "direct"):.1f} ms | 10 ms | |
+| Cache hits a second, against misses | {hits[0]:.1f}x; {hits[1]:.1f}x with two web processes | 3x | 5x |
+| Saturated slots, against direct | {of("saturated") / of("saturated", "direct"):.1%} | 97% | 99% |
+| Real llama-server, against direct | {of("real_share"):.1%} | 95% | 99% |
+| Idle memory, against LiteLLM | 1/{memory[0]:.1f} by RSS, 1/{memory[1]:.1f} by PSS | 1/2 | 1/3 |""")
 
 
 def main() -> None:
@@ -203,7 +200,9 @@ def main() -> None:
     if args.chart:
         args.chart.write_text(chart.draw(figures), encoding="utf-8")
     if "crowd" in args.parts:
-        crowd.report({name: STARTS[name] for name in args.systems if name not in ("direct", "LiteLLM x2")})
+        crowd.report(
+            {name: STARTS[name] for name in args.systems if name != "direct" and not name.endswith("x2")}
+        )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,13 @@
 """gunicorn's reply, written in fewer system calls, which are most of what a streamed token costs."""
 
 import errno
+import functools
+import time
 
 from gunicorn.http import wsgi
+from gunicorn.util import http_date
+
+_date = functools.lru_cache(maxsize=1)(http_date)
 
 
 class Response(wsgi.Response):  # type: ignore[misc]
@@ -13,8 +18,11 @@ class Response(wsgi.Response):  # type: ignore[misc]
 
     def send_headers(self) -> None:
         if not self.headers_sent:
+            major, minor = self.req.version
             lines = [
-                *self.default_headers(),
+                f"HTTP/{major}.{minor} {self.status}\r\nDate: {_date(int(time.time()))}\r\n",
+                "Connection: close\r\n" if self.should_close() else "Connection: keep-alive\r\n",
+                "Transfer-Encoding: chunked\r\n" if self.chunked else "",
                 *[f"{name}: {value}\r\n" for name, value in self.headers],
                 "\r\n",
             ]

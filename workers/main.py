@@ -1,5 +1,6 @@
 """A worker process: a greenlet for each slot, one that watches each backend, and a heartbeat."""
 
+import gc
 import logging
 import os
 import secrets
@@ -126,6 +127,7 @@ def run(config: Config, reload: Callable[[], Config]) -> None:
     """Work until SIGTERM, which drains, or SIGINT. SIGHUP takes the settings that `reload` returns."""
     gevent.config.track_greenlet_tree = False
     process = WorkerProcess(config)
+    gc.freeze()  # what is loaded by now stays, so the collector need not go through it again and again
     stop, hurry = Event(), Event()
 
     def reconfigure() -> None:

@@ -11,7 +11,7 @@ run: $(VENV)/installed
 	@exec $(BIN)/llm-server serve $(ARGS)
 
 test: parts browser
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -26,8 +26,8 @@ def draw(figures: Mapping[str, Mapping[str, list[float]]]) -> str:
             y, width = top + 14 + 26 * row, 220 * value / max(shown.values())
             parts += [
                 f'<text x="{left}" y="{y + 14}">{name}</text>',
-                f'<rect x="{left + 90}" y="{y}" width="{width:.1f}" height="19" rx="2" fill="{COLOURS[name]}"/>',
+                f'<rect x="{left + 90}" y="{y}" width="{width:.1f}" height="19" fill="{COLOURS[name]}"/>',
                 f'<text x="{left + 96 + width:.1f}" y="{y + 14}">{value:,.{1 if value < 100 else 0}f}</text>',
             ]
-    opening = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 800 270" font-family="sans-serif" font-size="13">'
+    opening = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 800 270" style="font:13px sans-serif">'
     return "\n".join([opening, *parts, "</svg>\n"])

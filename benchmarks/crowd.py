@@ -68,9 +68,7 @@ def raise_file_limit() -> None:
 def report(starts: Mapping[str, Callable[[str, int, str], AbstractContextManager[System]]]) -> None:
     raise_file_limit()
     probes = {"llm-server": "/healthz", "LiteLLM x1": "/health/liveliness", "vllm-router": "/liveness"}
-    print(
-        "\n| Waiting streams | System | Whole replies | Memory, MB | Slowest probe, ms |\n|---|---|---|---|---|"
-    )
+    print("\n| Streams | System | Whole replies | Memory, MB | Slowest probe, ms |\n|---|---|---|---|---|")
     for name, start in starts.items():
         for streams in (5000, 10_000) if name == "llm-server" else (5000,):
             with simulated_engine() as engine, start(engine.url, 8, "openai") as system:

@@ -1,4 +1,4 @@
-"""The fair queue, beside the same load sent straight to a simulated engine that serves in order of arrival."""
+"""The fair queue, beside the same load sent straight to an engine that serves in order of arrival."""
 
 import asyncio
 import random
@@ -56,7 +56,7 @@ async def shares(system: System) -> list[float]:
 
 
 async def estimate_error(system: System) -> float:
-    """The median error of x-queue-estimated-wait, for keys that keep 1 to 16 requests of mixed sizes in flight."""
+    """The median error of x-queue-estimated-wait, for keys with 1 to 16 mixed requests in flight."""
     draw, begin = random.Random(2), time.perf_counter()
     keys = [key for count in (16, 8, 4, 2, 1, 1, 1, 1) for key in system.keys(1) * count]
 
@@ -94,9 +94,7 @@ def main() -> None:
     with simulated_engine() as engine, ours(engine.url, SLOTS, tiers=tiers) as gateway:
         set_engine(engine, slots=SLOTS, pace=PACE)
         direct, fair = (asyncio.run(flood(system)) for system in (engine, gateway))
-        print(
-            f"p95 wait beside a flood: {direct:.2f} s direct, {fair:.3f} s here: {direct / fair:.0f}x (target 20x)"
-        )
+        print(f"p95 wait in a flood: {direct:.2f} s direct, {fair:.3f} s here, {direct / fair:.0f}x")
         for name, system in (("direct", engine), ("here", gateway)):
             got = ", ".join(f"{share:.0%}" for share in asyncio.run(shares(system)))
             print(f"service over entitlement, {name}: {got} (target 90% to 110%)")

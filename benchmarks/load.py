@@ -1,4 +1,4 @@
-"""An HTTP client light enough not to be what a benchmark measures, and the statistics that benchmarks report."""
+"""An HTTP client light enough not to be what a benchmark measures, and the statistics to report."""
 
 import asyncio
 import itertools
@@ -50,7 +50,8 @@ class Client(asyncio.Protocol):
 
     def send(self, path: str, body: bytes = b"") -> asyncio.Future[Answer]:
         head = (
-            f"{'POST' if body else 'GET'} {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {self._key}\r\n"
+            f"{'POST' if body else 'GET'} {path} HTTP/1.1\r\nhost: localhost\r\n"
+            f"authorization: Bearer {self._key}\r\n"
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         )
         self._done = asyncio.get_running_loop().create_future()

@@ -50,7 +50,8 @@ def long_histories(engine: System) -> None:
             answers = asyncio.run(send_all(system, [history(megabytes)] * 5))
             ms = 1000 * statistics.median(answer.seconds for answer in answers)
             print(
-                f"history of {megabytes} MB: {ms:.0f} ms, {peak_megabytes(system) - before:.0f} MB more at the peak"
+                f"history of {megabytes} MB: {ms:.0f} ms, "
+                f"{peak_megabytes(system) - before:.0f} MB more at the peak"
             )
 
 
@@ -64,7 +65,8 @@ def long_queues(engine: System) -> None:
                 (crowd.megabytes - before) / streams,
             )
             print(
-                f"{streams:,} waiting: {cpu * 1000:.2f} ms of CPU and {memory * 1000:.0f} KB each, {crowd.whole:,} whole"
+                f"{streams:,} waiting: {cpu * 1000:.2f} ms of CPU and "
+                f"{memory * 1000:.0f} KB each, {crowd.whole:,} whole"
             )
 
 
@@ -87,7 +89,8 @@ def many_keys(engine: System) -> None:
                 redis.info("memory")["used_memory"] - memory,
             )
             print(
-                f"{count:,} keys, each used once: {ms:.2f} ms a request, {grown / count / 1000:.1f} KB of Redis each"
+                f"{count:,} keys, each used once: {ms:.2f} ms a request, "
+                f"{grown / count / 1000:.1f} KB of Redis each"
             )
 
 
@@ -105,7 +108,8 @@ def huge_neighbour(engine: System) -> None:
         for label, bodies in (("alone", []), ("beside 10 MB requests", [history(10)] * 4)):
             seen = streams_beside(system, bodies)
             print(
-                f"gap between tokens {label}: p99 {1000 * percentile(seen, 0.99):.0f} ms, longest {1000 * max(seen):.0f} ms"
+                f"gap between tokens {label}: p99 {1000 * percentile(seen, 0.99):.0f} ms, "
+                f"longest {1000 * max(seen):.0f} ms"
             )
 
 

@@ -91,7 +91,7 @@ def set_engine(engine: System, **settings: Any) -> None:
 
 @contextmanager
 def ours(engine_url: str, slots: int, kind: str = "openai", **settings: Any) -> Iterator[System]:
-    """`llm-server serve`: supervisor, gunicorn, a worker, and the embedded Redis with its append-only file."""
+    """`llm-server serve`: supervisor, gunicorn, a worker, and the embedded Redis, append-only file on."""
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         backend = {"url": engine_url, "kind": kind, "slots": slots, "context": 8192}

@@ -105,7 +105,7 @@ def cluster(tmp_path):
         gateway.wait_idle()
         assert "Traceback" not in gateway.logs()
         assert "unexpected" not in gateway.logs()
-        # What is still held against the daily limit is real usage, at most 30 tokens a request, and no reservation.
+        # What the daily limit still holds is real usage, at most 30 tokens a request, and no reservation.
         for account in ("load0", "load1"):
             used = int(gateway.store.redis.hget(gateway.store.names.limits + account, "used"))
             assert used <= 30 * gateway.logs().count(f'account="{account}"') + 200

@@ -55,7 +55,7 @@ class Channel:
 
 
 class Wire:
-    """If Redis answers nothing for `timeout` seconds, or the connection breaks, every call under way fails."""
+    """If Redis is silent for `timeout` seconds, or the connection breaks, every call under way fails."""
 
     def __init__(self, pool: Any, timeout: float) -> None:
         self._pool = pool

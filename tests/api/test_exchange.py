@@ -136,8 +136,10 @@ def test_stream_through_nginx_is_neither_buffered_nor_timed_out(start_gateway, t
         f"{kind}_temp_path {tmp_path};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
     (tmp_path / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {tmp_path}/nginx.pid; events {{}} http {{ access_log off; {folders}"
-        f"server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {gateway.url}; proxy_read_timeout 2s; }} }} }}"
+        f"daemon off; master_process off; pid {tmp_path}/nginx.pid; events {{}}"
+        f"http {{ access_log off; {folders}"
+        f"server {{ listen 127.0.0.1:{port};"
+        f"location / {{ proxy_pass {gateway.url}; proxy_read_timeout 2s; }} }} }}"
     )
     user = f"user root {grp.getgrgid(0).gr_name};" if os.geteuid() == 0 else ""
     command = [program("nginx"), "-g", user, "-e", "stderr", "-p", tmp_path, "-c", tmp_path / "nginx.conf"]

@@ -44,7 +44,7 @@ def test_reference_has_every_setting_with_its_default():
 
 
 def test_every_example_in_the_docs_is_valid():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {ROOT / "docs/recipes.md"}  # other programs'
     examples = [each for page in pages for each in re.findall(r"(?s)```toml\n(.*?)```", page.read_text())]
     assert examples
     for example in examples:

@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from queue import Empty
+from typing import Any
 
+import gevent
 import msgspec
 from msgspec import Struct
 
@@ -64,6 +66,8 @@ class Reply:
                 message = self._ticket.messages.get(timeout=seconds)
             except Empty:
                 return False
+            if not message:  # a tick
+                return False
             if message[0] == PARCEL:
                 message = self._presence.inbox.fetch(message[1:])
             if message[0] == FAILURE:
@@ -74,11 +78,24 @@ class Reply:
 
     def batches(self, patience: float | None = None) -> Iterator[list[Event] | Waiting]:
         """The events as they come, and a Waiting after each `patience` seconds without any."""
-        while self._ready or self._open:
-            if self.wait(patience):
-                yield self._ready.popleft()
-            else:
-                yield self.waiting
+        # A timer for each wait would be made and cancelled for every token, so one ticks throughout.
+        timer: Any = None
+        quiet = True
+        try:
+            if patience and self._open:
+                timer = gevent.get_hub().loop.timer(patience, patience)
+                timer.start(self._tick)
+            while self._ready or self._open:
+                if self.wait(None):
+                    quiet = False
+                    yield self._ready.popleft()
+                elif quiet:
+                    yield self.waiting
+                else:
+                    quiet = True
+        finally:
+            if timer is not None:
+                timer.close()
 
     def collect(self) -> Result:
         return collect([event for batch in self.batches() if isinstance(batch, list) for event in batch])
@@ -107,6 +124,10 @@ class Reply:
             self._presence.leave(self._ticket)
             self._end()
         return was_open
+
+    def _tick(self) -> None:
+        if self._ticket.messages.empty():
+            self._ticket.messages.put(b"")
 
     def _begin(self, squeeze: int) -> None:
         entered = self._enter(squeeze)

@@ -5,9 +5,11 @@ import time
 
 import msgspec
 from gevent.event import Event
+from gevent.monkey import get_original
 
 from llm_server.errors import GatewayError
 from llm_server.generation import compact
+from llm_server.prompt.pacing import give_way
 from llm_server.store import leases
 from llm_server.store.connection import Store, StoreError
 from llm_server.vital import spawn_vital
@@ -15,8 +17,12 @@ from workers.run import Run, worker_lost
 
 log = logging.getLogger(__name__)
 
-TICK_SECONDS = 0.004  # the longest that a token waits for others to share its write
+TICK_SECONDS = 0.006  # the longest that a token waits for others to share its write
+# With this many streams in one write, waking for each token costs more than handling it. So the whole process
+# rests for the tick, and then reads all that has come.
+CROWD = 8
 
+_rest = get_original("time", "sleep")
 _encode = msgspec.json.Encoder().encode
 
 
@@ -57,18 +63,24 @@ class Outbox:
         self._store.close()
 
     def _write_forever(self) -> None:
-        written = 0.0
+        written, crowded = 0.0, False
         while True:
             self._pending.wait()
-            if (rest := written + TICK_SECONDS - time.monotonic()) > 0:
-                self._urgent.wait(rest)
+            if (rest := written + TICK_SECONDS - time.monotonic()) > 0 and not self._urgent.is_set():
+                if crowded:
+                    _rest(rest)
+                    give_way()
+                else:
+                    self._urgent.wait(rest)
             self._pending.clear()
             self._urgent.clear()
             written = time.monotonic()
             while self._ended:
                 self._finish(*self._ended.pop(0))
             # The last events of a run go with its end, so that nobody sees a whole reply before it counts.
-            if runs := [run for run in self._unsent if not run.done]:
+            runs = [run for run in self._unsent if not run.done]
+            crowded = len(runs) >= CROWD
+            if runs:
                 self._emit(runs)
 
     def _emit(self, runs: list[Run]) -> None:

@@ -20,10 +20,10 @@ def healthz() -> Response:
 def readyz() -> Response:
     pipeline = current().pipeline
     pipeline.presence.check()
-    check_room(pipeline.store)
     status = public_status(pipeline.store, pipeline.config)
+    if status.ready:
+        return json_response({"status": "ready"})
+    check_room(pipeline.store)
     if not status.workers:
         raise GatewayError(503, "no_worker", "No worker is running.", retry_after=2)
-    if not status.ready:
-        raise no_backend()
-    return json_response({"status": "ready"})
+    raise no_backend()

@@ -2,8 +2,9 @@ r"""Rewrites a constraint as a schema that Ollama can turn into a grammar.
 
 Ollama crashes, for all its users, on a grammar that it cannot parse. Its converter writes one for a
 pattern with `\d`, for a count above 2,000, for extra properties beside non-ASCII names, and for a schema
-whose grammar outgrows a fixed buffer. So only known forms are passed on. A keyword that the converter
-would ignore is left out; the reply is checked against the whole schema afterwards.
+whose grammar outgrows a fixed buffer. A minimum count above its maximum fills its memory. So only known
+forms are passed on. A keyword that the converter would ignore is left out; the reply is checked against the
+whole schema afterwards.
 """
 
 import json
@@ -134,8 +135,11 @@ def _merged(schema: Schema, option: Any) -> Schema:
 
 
 def _counts(schema: Schema, of: str) -> Schema:
-    if schema.get(f"min{of}", 0) > _MAX_COUNT:
+    least = schema.get(f"min{of}", 0)
+    if least > _MAX_COUNT:
         raise Unsupported(f"a 'min{of}' above {_MAX_COUNT}")
+    if least > schema.get(f"max{of}", least):
+        raise Unsupported(f"a 'min{of}' above its 'max{of}'")
     return {
         key: schema[key] for key in (f"min{of}", f"max{of}") if schema.get(key, _MAX_COUNT + 1) <= _MAX_COUNT
     }

@@ -147,6 +147,15 @@ def test_what_an_engine_cannot_honour_is_named(scripted, kind, call, param):
     assert (error.status, error.param) == (400, param)
 
 
+@pytest.mark.parametrize(("kind", "of"), [("string", "Length"), ("array", "Items")])
+def test_ollama_is_never_sent_a_minimum_count_above_its_maximum(scripted, kind, of):
+    _, backend, info = scripted("ollama")
+    schema = {"properties": {"optional": {"type": kind, f"min{of}": 5, f"max{of}": 2}}}
+    error = backend.refusal(Work((Call(HI, constraint=Constraint("json", json.dumps(schema))),)), info)
+    assert (error.status, error.param) == (400, "response_format")
+    assert f"'min{of}' above its 'max{of}'" in error.message
+
+
 def test_vllm_keeps_prefixes_apart_by_salt(scripted):
     engine, backend, info = scripted("vllm", slots=1)
     for salt in ("ann", "ann", "bob"):

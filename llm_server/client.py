@@ -82,6 +82,8 @@ class ChatSession:
         if api_key:
             self._http.headers["authorization"] = f"Bearer {api_key.strip()}"
         self._http.headers.update(headers or {})
+        if "authorization" in self._http.headers:
+            self._http.auth = lambda request: request  # or a login from ~/.netrc would replace the header
 
     def __enter__(self) -> Self:
         return self
@@ -214,7 +216,7 @@ class ChatSession:
         body = {name: value for name, value in self.sampling.items() if name not in _LIMIT_NAMES}
         if body.get("temperature") is None and not body.get("do_sample"):
             body["temperature"] = 0
-        prompt = self.history + after or "\n"  # an engine cannot start from nothing
+        prompt = (self.history or "\n") + after  # an engine cannot start from nothing
         body |= {"model": self.model, "prompt": prompt, "max_tokens": limit, "stream": False}
         if form:
             body["structured_outputs"] = form
@@ -231,7 +233,7 @@ class ChatSession:
         data = json.dumps(body).encode()
         backoff = 0.5
         while True:
-            pause: float | None = backoff * random.uniform(0.75, 1)
+            usual = backoff * random.uniform(0.75, 1)
             try:
                 response = self._http.post(
                     f"{self.url}/v1/completions",
@@ -242,12 +244,12 @@ class ChatSession:
                 )
             except requests.RequestException as error:
                 failure = SessionError(f"No answer from {self.url}: {error}")
-                if isinstance(error, ValueError | requests.exceptions.SSLError):  # a wrong URL or certificate
-                    pause = None
+                # A wrong URL or certificate stays wrong.
+                pause = None if isinstance(error, ValueError | requests.exceptions.SSLError) else usual
             else:
                 if response.status_code == 200:
                     return response
-                failure, pause = _refusal(response), _pause(response, backoff)
+                failure, pause = _refusal(response), _pause(response, usual)
             if retries <= 0 or pause is None:
                 raise failure
             time.sleep(pause)
@@ -298,7 +300,7 @@ def _refusal(response: requests.Response) -> SessionError:
         return SessionError(f"HTTP {status}: {response.text[:200]}", status)
 
 
-def _pause(response: requests.Response, backoff: float) -> float | None:
+def _pause(response: requests.Response, usual: float) -> float | None:
     """The seconds to wait before another attempt, or None if none is worth making."""
     status, headers = response.status_code, response.headers
     if headers.get("x-should-retry") == "false" or (status < 500 and status not in (408, 409, 429)):
@@ -307,4 +309,4 @@ def _pause(response: requests.Response, backoff: float) -> float | None:
         if headers.get(name, "").isdecimal():
             asked = int(headers[name]) * unit
             return asked if asked <= _LONGEST_PAUSE else None
-    return backoff * random.uniform(0.75, 1)
+    return usual

@@ -136,6 +136,13 @@ def test_a_cut_text_is_returned_only_if_it_has_its_form(session, gateway):
         session.gen_json_object(City, max_new_tokens=1)
 
 
+def test_the_json_continues_the_prompt_of_its_prefix_when_the_history_is_empty(session, gateway):
+    session.history = ""
+    gateway.engine.reply = lambda seen: '{"name":"x"}' if seen.prompt.endswith("So ") else "So {"
+    session.gen_json_object(City, prefix_regex="So ")
+    assert [seen.prompt for seen in gateway.engine.requests] == ["\n", "\nSo "]
+
+
 def test_a_prefix_comes_before_the_json_which_alone_is_escaped(session, gateway):
     gateway.engine.reply = lambda seen: '{"name":"北😀"}' if seen.prompt.endswith("答 ") else "答 {"
     text = session.gen_json_object(City, prefix_regex="答 ", whitespace_pattern="", ensure_ascii=True)
@@ -179,6 +186,15 @@ def test_the_url_may_name_the_server_or_a_route(told, tail):
         "a",
         "m",
     )
+
+
+def test_a_netrc_file_does_not_replace_the_key(told, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("default login ann password other")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    told.answers = [OK]
+    with ChatSession(told.url, api_key="k") as session:
+        session.generate()
+    assert told.seen[0][1]["authorization"] == "Bearer k"
 
 
 def test_retries_back_off_or_wait_as_long_as_the_server_asks(told):

@@ -15,7 +15,7 @@ from llm_server.constraints import charsets
 from llm_server.constraints.forms import Anchor, Chars, Either, Exactly, Form, Repeat, Series
 from llm_server.constraints.limits import Budget, TooComplex, Unsupported
 from llm_server.constraints.patterns import read_pattern
-from llm_server.constraints.schema import TYPES, Schema
+from llm_server.constraints.schema import BOUNDS, TYPES, Schema
 from llm_server.errors import unsupported
 from llm_server.generation import Constraint
 
@@ -23,7 +23,6 @@ _MAX_COUNT = 2000
 # Its buffer holds four times the schema's length, but at least the first of these and at most the second.
 _LEAST_BUFFER, _MOST_BUFFER = 2**15, 2**20
 _UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 
 def safe_schema(constraint: Constraint) -> Schema:
@@ -113,7 +112,7 @@ class _Writer:
         return _counts(schema, "Length")
 
     def _integer(self, schema: Schema, path: int) -> Schema:
-        bounds = {key: schema[key] for key in _BOUNDS if key in schema and abs(schema[key]) < 10**15}
+        bounds = {key: schema[key] for key in BOUNDS if key in schema and abs(schema[key]) < 10**15}
         self._grow(2000 * len(bounds))
         return {key: int(bound) for key, bound in bounds.items() if bound == int(bound)}
 

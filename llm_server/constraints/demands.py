@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llm_server.constraints.schema import DEFS, TYPES, Schema, as_object
+from llm_server.constraints.schema import BOUNDS, DEFS, TYPES, Schema, as_object
 from llm_server.constraints.validation import Checker
 
 _ANY, _NONE = as_object(True), as_object(False)  # shared, since schemas are told apart by identity
@@ -10,7 +10,7 @@ _HINTS = {
     "object": {"properties", "required", "additionalProperties", "patternProperties"},
     "array": {"items", "prefixItems", "minItems", "maxItems"},
     "string": {"pattern", "format", "minLength", "maxLength"},
-    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    "number": {*BOUNDS, "multipleOf"},
 }
 
 

@@ -5,22 +5,22 @@ from decimal import Decimal
 from fractions import Fraction
 
 from llm_server.constraints.limits import Unsupported
-from llm_server.constraints.schema import Schema
+from llm_server.constraints.schema import BOUNDS, Schema
 
 _DIGITS = 19  # before the point: any 64-bit integer, yet a model that rambles comes to an end
 _PLACES = 15
 _MAX_DIGITS = 60
 _MAX_LISTED = 1_000
-KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_KEYWORDS = (*BOUNDS, "multipleOf")
 
 
 def number_pattern(schemas: list[Schema], *, integer: bool) -> str:
-    limits = {key: [schema[key] for schema in schemas if key in schema] for key in KEYWORDS}
+    limits = {key: [schema[key] for schema in schemas if key in schema] for key in _KEYWORDS}
     if not integer and not any(limits.values()):
         return rf"-?(0|[1-9]\d{{0,{_DIGITS - 1}}})(\.\d{{1,{_PLACES}}})?([eE][+-]?\d\d?)?"
     # From here on, numbers are counted in units of the last place that may be written.
     steps = [Decimal(str(step)) for step in limits["multipleOf"] + [1] * integer]
-    given = [Decimal(str(bound)) for key in KEYWORDS for bound in limits[key]]
+    given = [Decimal(str(bound)) for key in _KEYWORDS for bound in limits[key]]
     places = max(map(_places, steps)) if steps else max(_PLACES, *[_places(bound) for bound in given])
     places = min(places, _MAX_DIGITS)
     unit = 10**places

@@ -14,12 +14,12 @@ from llm_server.constraints.patterns import Irregular, read_pattern
 Schema = dict[str, Any]
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 DEFS = "#/$defs/"
 _ONE = {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
 _LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _MAPS = {"properties", "patternProperties", "dependentSchemas"}
 _COUNTS = [side + what for side in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")]
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 
 def _is_number(value: Any) -> bool:
@@ -32,7 +32,7 @@ def _is_names(value: Any) -> bool:
 
 _PLAIN: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(_COUNTS, ("a whole number", lambda n: _is_number(n) and n >= 0 and n == int(n))),
-    **dict.fromkeys(_BOUNDS, ("a number", _is_number)),
+    **dict.fromkeys(BOUNDS, ("a number", _is_number)),
     **dict.fromkeys(("pattern", "format"), ("a string", lambda text: isinstance(text, str))),
     "multipleOf": ("a number above 0", lambda step: _is_number(step) and step > 0),
     "type": (

@@ -99,9 +99,8 @@ def _extent(form: Form) -> tuple[float, float]:
         return (sum(lows), sum(highs)) if isinstance(form, Series) else (min(lows), max(highs))
     if isinstance(form, Repeat):
         shortest, longest = _extent(form.item)
-        return min(form.low * shortest, 1e18), math.inf if form.high is None else min(
-            form.high * longest, 1e18
-        )
+        most = math.inf if form.high is None else min(form.high * longest, 1e18)
+        return min(form.low * shortest, 1e18), most
     return (1, 1) if isinstance(form, Chars) else (0, 0)
 
 

@@ -87,9 +87,9 @@ def _is_multiple(value: Any, step: float) -> bool:
 
 
 def _is_unique(value: Any, wanted: bool) -> bool:
-    return not (wanted and isinstance(value, list)) or len(set(map(_current.get().identity, value))) == len(
-        value
-    )
+    if not (wanted and isinstance(value, list)):
+        return True
+    return len(set(map(_current.get().identity, value))) == len(value)
 
 
 _TESTS: dict[str, Callable[[Any, Any], bool]] = {

@@ -1,6 +1,6 @@
 """One adapter for each kind of engine, behind one contract."""
 
-from llm_server.backends.contract import Backend, SavedState
+from llm_server.backends.contract import Backend
 from llm_server.backends.lightllm import LightLlm
 from llm_server.backends.llama_cpp import LlamaCpp
 from llm_server.backends.ollama import Ollama
@@ -9,7 +9,7 @@ from llm_server.backends.vllm import Vllm
 from llm_server.config import BackendConfig
 from llm_server.generation import EngineInfo
 
-__all__ = ["Backend", "SavedState", "connect", "discover"]
+__all__ = ["Backend", "connect", "discover"]
 
 # In the order of asking: nearly every engine also passes for an OpenAI server.
 _ADAPTERS: tuple[type[Backend], ...] = (LlamaCpp, Vllm, Ollama, LightLlm, OpenAI)

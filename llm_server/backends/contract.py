@@ -36,6 +36,7 @@ Events = Generator[Event, None, None]
 Reader = Callable[[Iterator[bytes]], Iterator[Event]]
 
 ASSUMED_CONTEXT = 4096
+RANDOM_SEED = 0xFFFFFFFF  # llama.cpp and Ollama take this seed for none, so ours are kept below it
 BEGIN_OF_TEXT = (
     "<s>",
     "<bos>",

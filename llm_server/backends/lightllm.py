@@ -34,6 +34,7 @@ from llm_server.generation import (
     Text,
     Usage,
 )
+from llm_server.prompt.counting import bounds
 
 _MAX_CONSTRAINT_BYTES = 2047
 _LEAST = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
@@ -125,7 +126,7 @@ class LightLlm(Backend):
 
     def _limit(self, call: Call, info: EngineInfo) -> int:
         """A limit that fits. Past it the engine drops the stream with no reason, or trims the prompt."""
-        most = len(call.prompt.encode()) + 2 if isinstance(call.prompt, str) else len(call.prompt)
+        _, most = bounds(call)
         if call.prompt and call.max_tokens and most + call.max_tokens <= info.context:
             return call.max_tokens
         size = self.count(call, info)

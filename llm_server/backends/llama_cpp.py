@@ -15,6 +15,7 @@ from llm_server.backends import failures, llama_samplers, llama_vocabulary, open
 from llm_server.backends.abilities import Abilities, same_names
 from llm_server.backends.contract import (
     ASSUMED_CONTEXT,
+    RANDOM_SEED,
     Backend,
     Events,
     SavedState,
@@ -39,8 +40,6 @@ from llm_server.generation import (
     Text,
     Usage,
 )
-
-_RANDOM_SEED = 0xFFFFFFFF
 
 
 class _Defaults(Struct):
@@ -154,7 +153,7 @@ class LlamaCpp(Backend):
         body |= {"stream": True, "id_slot": placement.slot, "cache_prompt": placement.reuse}
         body["n_predict"] = call.max_tokens or info.context
         if "seed" in body:
-            body["seed"] %= _RANDOM_SEED
+            body["seed"] %= RANDOM_SEED
         if body.get("dry_sequence_breakers") == ():
             del body["dry_sequence_breakers"]
         if call.constraint:

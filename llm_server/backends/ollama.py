@@ -10,18 +10,18 @@ from msgspec.structs import replace
 
 from llm_server.backends import failures, ollama_wire
 from llm_server.backends.abilities import Abilities, same_names
-from llm_server.backends.contract import ASSUMED_CONTEXT, Backend, Events, digest
+from llm_server.backends.contract import ASSUMED_CONTEXT, RANDOM_SEED, Backend, Events, digest
 from llm_server.backends.ollama_schema import safe_schema
 from llm_server.backends.openai_reply import packed
 from llm_server.backends.openai_request import tool_entry
 from llm_server.config import BackendConfig
 from llm_server.constraints.limits import Recent
 from llm_server.errors import GatewayError, unsupported
-from llm_server.generation import Call, Constraint, EngineInfo, Event, Message, Placement, Prompt, Usage, Work
+from llm_server.generation import Call, Constraint, EngineInfo, Event, Placement, Prompt, Usage
 from llm_server.prompt import tools
+from llm_server.prompt.tools_reader import read_envelope
 
 _CONTROL = 3  # GGUF's type of a control token
-_RANDOM_SEED = 0xFFFFFFFF
 _LEVELS = {"minimal": "low", "low": "low", "medium": "medium"}
 
 
@@ -98,9 +98,7 @@ class Ollama(Backend):
             embeds="embedding" in shown.capabilities,
             stops_at_context=True,
             # It cannot count, so this is a bound: a token is at least a byte, and markup takes little.
-            template_tokens=64
-            + len(shown.system.encode())
-            + sum(len(str(m).encode()) for m in shown.messages),
+            template_tokens=64 + sum(len(str(text).encode()) for text in (shown.system, *shown.messages)),
             control_tokens=tuple(sorted(piece for piece, kind in pieces if kind == _CONTROL)),
         )
         self._traits = {info.fingerprint: _traits(shown)}
@@ -114,7 +112,7 @@ class Ollama(Backend):
         options = self.abilities.sampling(call.sampling)
         options |= {"num_ctx": info.context, "num_predict": call.max_tokens or info.context}
         if "seed" in options:
-            options["seed"] %= _RANDOM_SEED
+            options["seed"] %= RANDOM_SEED
         body = {"model": info.model, "options": options, "truncate": False, "shift": False}
         if sent.constraint:
             body["format"] = self._schema(sent.constraint)
@@ -209,13 +207,10 @@ def _described(call: Call) -> Call:
     """Ollama has no tool_choice, so a required call is described in the prompt and held by a schema."""
     if not call.toolset or call.toolset.choice != "required":
         return call
-    messages, text = tools.flatten(call.messages), tools.describe_tools(call.toolset)
-    if messages[0].role == "system":
-        messages, text = messages[1:], f"{messages[0].text}\n\n{text}"
-    messages = (Message.of("system", text), *messages)
-    return replace(call, messages=messages, toolset=None, stop=(), constraint=_constraint(call))
+    messages = tools.with_description(tools.flatten(call.messages), tools.describe_tools(call.toolset))
+    return replace(call, messages=tuple(messages), toolset=None, stop=(), constraint=_constraint(call))
 
 
 def _read_chat(call: Call, sent: Call, stream: Iterator[bytes]) -> Iterator[Event]:
     events = ollama_wire.read_lines(call, stream)
-    return events if sent is call else tools.read_calls(events, sent, Work((), described_tools=call.toolset))
+    return read_envelope(events, sent.constraint) if sent.constraint and sent is not call else events

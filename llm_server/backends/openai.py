@@ -11,6 +11,7 @@ from llm_server.backends.abilities import Abilities, same_names
 from llm_server.backends.contract import ASSUMED_CONTEXT, Backend, Events, digest
 from llm_server.errors import EngineError, GatewayError, unsupported
 from llm_server.generation import Call, Constraint, EngineInfo, Placement, Prompt, Usage
+from llm_server.prompt.counting import bounds
 
 
 class Listed(Struct):
@@ -119,7 +120,7 @@ class OpenAI(Backend):
 
     def _room(self, call: Call, info: EngineInfo) -> int | None:
         """The completions route writes 16 tokens unless told more, and refuses more than fits."""
-        size = len(call.prompt.encode()) + 2 if isinstance(call.prompt, str) else len(call.prompt)
+        _, size = bounds(call)
         return max(info.context - size, (info.context - size // 3) // 2, 16)
 
     def _placed(self, placement: Placement) -> dict[str, Any]:

@@ -95,7 +95,7 @@ def byte_length(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode())
 
 
-def bounds(call: Call, template_tokens: int) -> tuple[int, int]:
+def bounds(call: Call, template_tokens: int = 0) -> tuple[int, int]:
     """A rough count, and one that the engine's cannot pass, since no token is shorter than a byte."""
     if isinstance(call.prompt, tuple):
         return len(call.prompt), len(call.prompt)

@@ -1,16 +1,13 @@
 """Turns a request's messages into the call that an engine is sent, in either format."""
 
-import itertools
 from collections.abc import Sequence
 
 from llm_server.errors import GatewayError, unsupported
 from llm_server.generation import Call, Image, Message, Request
 from llm_server.prompt import instruct
 from llm_server.prompt.target import Target
-from llm_server.prompt.tools import call_constraint, describe_tools, flatten
-from llm_server.prompt.turns import merged, runs_merged
-
-_MOST_STOPS = 10  # LightLLM's limit
+from llm_server.prompt.tools import call_constraint, describe_tools, flatten, with_description
+from llm_server.prompt.turns import runs_merged
 
 
 class Renderer:
@@ -53,12 +50,7 @@ class Renderer:
             # Results become user turns, and templates with no tools often insist that turns alternate.
             messages = runs_merged(flatten(messages, remind=bool(self._description)), "user")
         if self._description:
-            leading = sum(1 for _ in itertools.takewhile(_is_system, messages))
-            if leading:
-                last = messages[leading - 1]
-                messages[leading - 1] = merged([last, Message.of("system", self._description)])
-            else:
-                messages.insert(0, Message.of("system", self._description))
+            messages = with_description(messages, self._description)
         if target.system_prompt:
             messages.insert(0, Message.of("system", target.system_prompt))
         if target.instruct and any(isinstance(part, Image) for m in messages for part in m.parts):
@@ -79,13 +71,7 @@ def engine_stops(request: Request, in_instruct: bool) -> tuple[str, ...]:
     """An engine would stop inside a tool call or a constrained reply too, so then it gets none."""
     if request.constraint or (request.toolset and request.toolset.choice != "none"):
         return ()
-    if in_instruct and len(request.stop) + len(instruct.ENGINE_STOPS) <= _MOST_STOPS:
-        return request.stop + instruct.ENGINE_STOPS
-    return request.stop
-
-
-def _is_system(message: Message) -> bool:
-    return message.role == "system"
+    return request.stop + instruct.ENGINE_STOPS if in_instruct else request.stop
 
 
 def _is_blank_reply(message: Message) -> bool:

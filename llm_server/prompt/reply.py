@@ -6,10 +6,11 @@ from collections.abc import Callable, Generator, Iterator
 
 from llm_server.errors import GatewayError
 from llm_server.generation import Call, Done, Event, Finish, ToolCallPart, Usage, Work
+from llm_server.prompt.checking import checked
 from llm_server.prompt.counting import Tokenizer
 from llm_server.prompt.instruct import MARKERS, is_begun
 from llm_server.prompt.stopping import until_stop, without_opening_marker, without_trailing_space
-from llm_server.prompt.tools import checked, read_calls
+from llm_server.prompt.tools_reader import read_envelope
 
 _PATIENCE = 12  # events read past a cut in the hope of the engine's own usage
 
@@ -28,11 +29,21 @@ def _filtered(
 ) -> Iterator[Event]:
     try:
         events = (
-            _cut(source, call, work, count) if work.instruct or work.stop else read_calls(source, call, work)
+            _cut(source, call, work, count) if work.instruct or work.stop else _with_calls(source, call, work)
         )
-        yield from checked(events, call, work)
+        if (call.constraint or call.toolset) and not _is_enveloped(work):
+            events = checked(events, call.constraint, call.toolset)
+        yield from events
     finally:
         _close(source)
+
+
+def _is_enveloped(work: Work) -> bool:
+    return work.described_tools is not None and work.described_tools.choice != "none"
+
+
+def _with_calls(events: Iterator[Event], call: Call, work: Work) -> Iterator[Event]:
+    return read_envelope(events, call.constraint) if call.constraint and _is_enveloped(work) else events
 
 
 def _cut(
@@ -44,7 +55,7 @@ def _cut(
     if free_text and not is_begun(call.prompt):
         events = without_opening_marker(events)
     # Stop strings are looked for after the calls are taken out, so that none can cut a call's arguments.
-    events = read_calls(events, call, work)
+    events = _with_calls(events, call, work)
     if stops := work.stop + (MARKERS if free_text else ()):
         events = until_stop(events, stops)
     if free_text:

@@ -1,32 +1,17 @@
-"""Tool calls on a model whose template has none, and the last check of every constrained reply."""
+"""Writes tools, calls and results into the prompt of a model whose template has no tools."""
 
+import itertools
 import re
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from llm_server.constraints import tool_constraint, verify, verify_arguments
-from llm_server.constraints.envelope import ANSWER, CALLS, answer_kind
-from llm_server.errors import GatewayError
-from llm_server.generation import (
-    Call,
-    Constraint,
-    Event,
-    Finish,
-    Image,
-    Message,
-    Text,
-    Tool,
-    ToolCall,
-    ToolCallPart,
-    Toolset,
-    Work,
-    collect,
-)
-from llm_server.prompt.tools_reader import EnvelopeReader
+from llm_server.constraints import tool_constraint
+from llm_server.constraints.envelope import ANSWER, CALLS
+from llm_server.generation import Constraint, Image, Message, ToolCall, Toolset
+from llm_server.prompt.turns import joined, merged
 
 _RESULT = "tool_response"
 # Without this a small model makes the same call again.
@@ -52,6 +37,13 @@ def describe_tools(toolset: Toolset) -> str:
     )
 
 
+def with_description(messages: Sequence[Message], description: str) -> list[Message]:
+    """It ends the leading system text, so that all before it stays a prefix when the tools change."""
+    leading = list(itertools.takewhile(lambda message: message.role == "system", messages))
+    last = merged([*leading[-1:], Message.of("system", description)])
+    return [*leading[:-1], last, *messages[len(leading) :]]
+
+
 def flatten(messages: Sequence[Message], *, remind: bool = True) -> tuple[Message, ...]:
     """Calls become the text that the model wrote for them, and each run of results one user turn.
 
@@ -66,13 +58,13 @@ def flatten(messages: Sequence[Message], *, remind: bool = True) -> tuple[Messag
             name = _defused(_json(names.get(message.tool_call_id, message.name)))
             results += ["\n" * bool(results), f"<{_RESULT} name={name}>\n", *parts, f"\n</{_RESULT}>"]
             if index + 1 == len(messages) or messages[index + 1].role != "tool":
-                flat.append(Message("user", _joined([*results, _AFTER_RESULTS * remind])))
+                flat.append(Message("user", joined([*results, _AFTER_RESULTS * remind])))
                 results = []
         elif message.tool_calls:
             names.update({call.id: call.name for call in message.tool_calls})
             written = f'{{"{CALLS}": [{", ".join(map(_written, message.tool_calls))}]}}'
             parts = [*parts, "\n", written] if parts else [written]
-            flat.append(replace(message, parts=_joined(parts), tool_calls=()))
+            flat.append(replace(message, parts=joined(parts), tool_calls=()))
         else:
             flat.append(replace(message, parts=tuple(parts)))
     return tuple(flat)
@@ -81,74 +73,6 @@ def flatten(messages: Sequence[Message], *, remind: bool = True) -> tuple[Messag
 def call_constraint(toolset: Toolset, otherwise: Constraint | None) -> Constraint | None:
     """`otherwise` is the caller's own constraint, which then holds for an answer."""
     return otherwise if toolset.choice == "none" else tool_constraint(toolset, otherwise)
-
-
-def read_calls(events: Iterator[Event], call: Call, work: Work) -> Iterator[Event]:
-    """Turns a reply to described tools into calls or an answer, as it streams, and checks it."""
-    if call.constraint is None or not _is_described(work):
-        return events
-    return _read(events, call.constraint)
-
-
-def checked(events: Iterator[Event], call: Call, work: Work) -> Iterator[Event]:
-    """Raises in place of the Finish of a reply that breaks its constraint, `tool_choice` or a strict tool."""
-    if (call.constraint is None and call.toolset is None) or _is_described(work):
-        return events
-    return _checked(events, call.constraint, call.toolset)
-
-
-def _is_described(work: Work) -> bool:
-    return work.described_tools is not None and work.described_tools.choice != "none"
-
-
-def _read(events: Iterator[Event], constraint: Constraint) -> Iterator[Event]:
-    reader = EnvelopeReader(json_answer=answer_kind(constraint) == "json")
-    pieces: list[str] = []
-    for event in events:
-        if isinstance(event, Text):
-            pieces.append(event.text)
-            yield from reader.feed(event)
-        elif isinstance(event, Finish) and event.reason != "length":
-            verify(constraint, "".join(pieces))
-            yield Finish("tool_calls", choice=event.choice) if reader.calls else event
-        else:
-            yield event
-
-
-def _checked(
-    events: Iterator[Event], constraint: Constraint | None, toolset: Toolset | None
-) -> Iterator[Event]:
-    pieces: list[str] = []
-    parts: list[ToolCallPart] = []
-    for event in events:
-        if isinstance(event, Text):
-            pieces.append(event.text)
-        elif isinstance(event, ToolCallPart):
-            if toolset and event.index and not toolset.parallel:
-                continue
-            if toolset and event.name and (toolset.choice == "none" or toolset.named not in ("", event.name)):
-                raise GatewayError(
-                    502, "tool_choice_violated", "The model called a tool that 'tool_choice' bars."
-                )
-            parts.append(event)
-        elif isinstance(event, Finish) and event.reason != "length":
-            if parts:
-                _check_strict(parts, toolset.tools if toolset else ())
-                event = Finish("tool_calls", choice=event.choice)
-            elif toolset and toolset.choice == "required":
-                message = "The model called no tool, though 'tool_choice' requires one."
-                raise GatewayError(502, "tool_choice_violated", message)
-            elif constraint:
-                verify(constraint, "".join(pieces))
-        yield event
-
-
-def _check_strict(parts: list[ToolCallPart], tools: Sequence[Tool]) -> None:
-    """Other tools' arguments pass as they are: agents tell the model what was wrong, and it tries again."""
-    if strict := {tool.name: tool for tool in tools if tool.strict}:
-        for call in collect(parts).choices[0].tool_calls:
-            if call.name in strict:
-                verify_arguments(strict[call.name], call.arguments)
 
 
 def _json(value: Any) -> str:
@@ -167,11 +91,3 @@ def _written(call: ToolCall) -> str:
 def _defused(text: str) -> str:
     """Breaks the markers of calls and results with a zero-width space, so that they stay text."""
     return _MARKERS.sub("\\g<0>\u200b", text)
-
-
-def _joined(parts: Sequence[str | Image]) -> tuple[str | Image, ...]:
-    joined: list[str | Image] = []
-    for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
-        items = list(run)
-        joined += ["".join(map(str, items))] if is_text else items
-    return tuple(joined)

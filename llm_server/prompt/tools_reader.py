@@ -3,10 +3,12 @@
 import json
 import re
 import secrets
+from collections.abc import Iterator
 
-from llm_server.constraints.envelope import ANSWER, CALLS
+from llm_server.constraints import verify
+from llm_server.constraints.envelope import ANSWER, CALLS, answer_kind
 from llm_server.errors import GatewayError
-from llm_server.generation import Event, Logprob, Text, ToolCallPart, compact
+from llm_server.generation import Constraint, Event, Finish, Logprob, Text, ToolCallPart, compact
 
 # Whole characters only: an escape, or a surrogate pair, that is still arriving waits for the next piece.
 _IN_STRING = re.compile(
@@ -16,7 +18,22 @@ _BETWEEN = re.compile(r'["{}\[\],:]|\s++|[^"{}\[\],:\s]++')
 _ANSWER, _NAME, _ARGUMENTS = [ANSWER], [CALLS, None, "name"], [CALLS, None, "arguments"]
 
 
-class EnvelopeReader:
+def read_envelope(events: Iterator[Event], constraint: Constraint) -> Iterator[Event]:
+    """`constraint` is the one that `tool_constraint` made for the call."""
+    reader = _Reader(json_answer=answer_kind(constraint) == "json")
+    pieces: list[str] = []
+    for event in events:
+        if isinstance(event, Text):
+            pieces.append(event.text)
+            yield from reader.feed(event)
+        elif isinstance(event, Finish) and event.reason != "length":
+            verify(constraint, "".join(pieces))
+            yield Finish("tool_calls", choice=event.choice) if reader.calls else event
+        else:
+            yield event
+
+
+class _Reader:
     def __init__(self, *, json_answer: bool) -> None:
         self.calls = 0
         self._json_answer = json_answer

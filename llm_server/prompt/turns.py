@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from llm_server.generation import Image, Message, Role
 
@@ -34,8 +34,16 @@ def runs_merged(messages: Sequence[Message], role: Role) -> list[Message]:
 
 def merged(run: list[Message]) -> Message:
     pieces = [piece for message in run if message.parts for piece in ("\n\n", *message.parts)][1:]
+    return Message(run[0].role, joined(pieces))
+
+
+def joined(pieces: Iterable[str | Image]) -> tuple[str | Image, ...]:
+    """The pieces as a message holds them: adjacent texts are one, and none is empty."""
+    kept = tuple(filter(None, pieces))
+    if len(kept) < 2:
+        return kept
     parts: list[str | Image] = []
-    for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
-        alike = list(group)
-        parts += ["".join(map(str, alike))] if is_text else alike
-    return Message(run[0].role, tuple(parts))
+    for kind, group in itertools.groupby(kept, type):
+        run = list(group)
+        parts += ["".join(map(str, run))] if kind is str else run
+    return tuple(parts)

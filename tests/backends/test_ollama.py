@@ -86,7 +86,9 @@ def test_trailing_assistant_message_is_continued(ollama):
     assert run(*ollama, Call(said, max_tokens=2, sampling=GREEDY)).choices[0].text == " 4"
 
 
-def test_reply_ends_at_the_configured_context_instead_of_shifting_it(real_ollama):
+def test_reply_ends_at_the_configured_context_instead_of_shifting_it(real_ollama, ollama, request):
+    # Later tests would find the model still loaded at this size.
+    request.addfinalizer(lambda: run(*ollama, Call(HI, max_tokens=1)))
     backend, info = discover(BackendConfig(real_ollama.url, context=32))
     result = run(backend, info, Call(prompt="1, 2, 3, 4, 5, 6, 7, 8, 9,", max_tokens=100, sampling=GREEDY))
     assert result.choices[0].finish == "length"

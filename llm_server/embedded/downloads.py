@@ -53,8 +53,9 @@ def _download(kind: str, name: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         (programs.install_program if kind == "program" else sources.download_model)(name)
-    except SetupError as error:
-        print(json.dumps(str(error)), flush=True)
+    except (SetupError, OSError) as error:
+        reason = f"Could not get {name}: {error}" if isinstance(error, OSError) else str(error)
+        print(json.dumps(reason), flush=True)
         return _EXPLAINED
     return 0
 

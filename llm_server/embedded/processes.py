@@ -63,7 +63,7 @@ class Part:
     def obituary(self) -> str:
         status = self.process.returncode if self.process else 0
         how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
-        if not self.log_file:
+        if not self.log_file or not self.log_file.exists():
             return f"{self.name} {how}."
         with self.log_file.open("rb") as file:
             file.seek(max(0, self.log_file.stat().st_size - 8192))
@@ -206,7 +206,10 @@ class Supervisor:
 
     def _spawn(self, part: Part) -> None:
         with ExitStack() as files:
-            output = files.enter_context(part.log_file.open("ab")) if part.log_file else None
+            output = None
+            if part.log_file:
+                part.log_file.parent.mkdir(mode=0o700, exist_ok=True)  # it may have been deleted to make room
+                output = files.enter_context(part.log_file.open("ab"))
             try:
                 # In a session of its own, so that Ctrl-C reaches only us and the parts end in order.
                 part.process = subprocess.Popen(

@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import signal
 
 import psutil
@@ -64,3 +65,13 @@ def test_log_is_bounded_and_keeps_its_newest_lines(supervisor, tmp_path, monkeyp
     supervisor.start(part)
     assert supervisor.wait(lambda: part.log_file.stat().st_size <= 800, 10)
     assert part.log_file.read_text().endswith("old\nnewest\n")
+
+
+def test_part_is_restarted_after_its_logs_have_been_deleted(supervisor, tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    part = shell("echo up; exec sleep 100", logs)
+    supervisor.start(part)
+    supervisor.await_ready(part, part.log_file.read_text)
+    shutil.rmtree(logs)
+    part.send(signal.SIGKILL)
+    assert supervisor.wait(lambda: part.log_file.exists() and part.log_file.read_text() == "up\n", 20)

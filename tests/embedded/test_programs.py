@@ -4,6 +4,7 @@ import pytest
 
 from llm_server.embedded import downloads
 from llm_server.embedded.programs import builds, find_program
+from llm_server.errors import SetupError
 
 
 @pytest.fixture
@@ -28,6 +29,12 @@ def test_interrupted_install_is_redone_from_conda_forge(bare_machine):
 
     assert downloads.program("valkey-server") == broken
     assert b"Valkey" in subprocess.check_output([broken, "--version"])
+
+
+def test_cache_folder_that_cannot_be_written_is_named(bare_machine):
+    (bare_machine / "cache").touch()
+    with pytest.raises(SetupError, match=r"Could not get valkey-server: .*cache/llm-server"):
+        downloads.program("valkey-server")
 
 
 @pytest.mark.parametrize(

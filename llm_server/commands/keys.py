@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
@@ -18,7 +18,7 @@ from llm_server.config import DAY, Config
 from llm_server.errors import GatewayError, SetupError
 
 if TYPE_CHECKING:
-    from llm_server.store.accounts import Accounts, KeyRecord
+    from llm_server.store.accounts import Accounts, KeyRecord, KeyRole
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": DAY, "w": 7 * DAY}
 _LAST_YEAR = 3000
@@ -51,11 +51,9 @@ def create(
 ) -> None:
     """Print a new key for the account NAME, which is made if it is new."""
     config = as_served(load())
-    role: Literal["user", "admin", "read-only"] = "read-only" if read_only else "admin" if admin else "user"
-    allowed, until = (
-        _checked(config, tier, models),
-        0 if expires is None else parse_expiry(expires, time.time()),
-    )
+    role: KeyRole = "read-only" if read_only else "admin" if admin else "user"
+    allowed = _checked(config, tier, models)
+    until = 0 if expires is None else parse_expiry(expires, time.time())
     with _accounts(config) as accounts:
         click.echo(accounts.create(name, tier=tier, models=allowed, role=role, expires=until)[0])
 
@@ -111,7 +109,7 @@ def rotate(load: Load, target: str) -> None:
 
     config = as_served(load())
     with _accounts(config) as accounts:
-        if all(0 < key.expires <= time.time() for key in accounts.find(target)):
+        if all(key.expired(time.time()) for key in accounts.find(target)):
             raise SetupError("That key has expired, and so would its replacement. Use `keys create`.")
         on_file = _key_on_file(config, accounts)
         secret, _ = accounts.rotate(target)

@@ -4,7 +4,8 @@ import builtins
 import hashlib
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
 import msgspec
@@ -33,6 +34,9 @@ class KeyRecord(Struct, frozen=True):
     created: int  # Unix time
     expires: int  # Unix time; 0 is never
     version: int = 1
+
+    def expired(self, now: float) -> bool:
+        return 0 < self.expires <= now
 
 
 def digest(secret: str) -> str:
@@ -79,7 +83,11 @@ class Accounts:
         return msgspec.json.decode(stored, type=Account) if stored else None
 
     def key(self, key_id: str) -> KeyRecord | None:
-        return next(iter(self._keys([self._redis.hget(self._names.key_ids, key_id)])), None)
+        return next(iter(self.keys([key_id])), None)
+
+    def keys(self, ids: Sequence[str | bytes]) -> builtins.list[KeyRecord]:
+        """Those that still exist."""
+        return self._keys(self._redis.hmget(self._names.key_ids, ids)) if ids else []
 
     def update(self, name: str, *, tier: str | None = None, models: Sequence[str] | None = None) -> Account:
         account = self.account(name)
@@ -123,21 +131,24 @@ class Accounts:
             cancel_account(self._store, key.account, key.id)
         return keys
 
-    def delete(self, name: str) -> None:
-        """Delete an account and its keys, and end its requests. purge.py also deletes what it stored."""
-        if self.account(name) is None:
+    @contextmanager
+    def deleting(self, name: str) -> Iterator[None]:
+        """Delete an account and its keys, and end its requests, so that it can store nothing more.
+
+        Its name stays listed until the block has deleted what it stored, so a failure can be tried again.
+        """
+        if self._redis.zscore(self._names.accounts, name) is None:
             raise not_found(f"The account {name!r}", "name")
         for key in self._keys_of(name):
             self._delete(key)
         cancel_account(self._store, name)
-        with self._redis.pipeline(transaction=False) as pipe:
-            pipe.delete(self._names.account + name, self._names.limits + name)
-            pipe.zrem(self._names.accounts, name)
-            pipe.execute()
+        self._redis.delete(self._names.account + name, self._names.limits + name)
+        yield
+        if self.account(name) is None:  # or it has been made anew meanwhile
+            self._redis.zrem(self._names.accounts, name)
 
     def _keys_of(self, name: str) -> builtins.list[KeyRecord]:
-        ids = sorted(self._redis.smembers(self._names.account_keys + name))
-        return self._keys(self._redis.hmget(self._names.key_ids, ids)) if ids else []
+        return self.keys(sorted(self._redis.smembers(self._names.account_keys + name)))
 
     def _keys(self, digests: Sequence[bytes | None]) -> builtins.list[KeyRecord]:
         names = [self._names.key + each.decode() for each in digests if each]

@@ -40,11 +40,8 @@ def _listings(store: Store, accounts: list[str]) -> list[Listing]:
             ids = names.account_keys + name
             pipe.get(names.account + name).scard(ids).srandmember(ids, KEYS_LISTED)
         rows = pipe.execute()
-    listed = [key_id for ids in rows[2::3] for key_id in ids]
-    digests = [each.decode() for each in redis.hmget(names.key_ids, listed) if each] if listed else []
     keys: dict[str, list[KeyRecord]] = {name: [] for name in accounts}
-    for stored in filter(None, redis.mget([names.key + each for each in digests]) if digests else ()):
-        key = msgspec.json.decode(stored, type=KeyRecord)
+    for key in Accounts(store).keys([key_id for ids in rows[2::3] for key_id in ids]):
         keys[key.account].append(key)
     return [
         Listing(msgspec.json.decode(stored, type=Account), sorted(keys[name], key=lambda k: k.created), count)

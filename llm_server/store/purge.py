@@ -11,9 +11,9 @@ from llm_server.store.usage import purge_usage
 
 
 def purge(store: Store, config: Config, account: str) -> None:
-    Accounts(store).delete(account)
-    clear_cache(store, account)
-    delete_document_caches(store, account)
-    clear_states(store, account)
-    purge_records(store, config, account)
-    purge_usage(store, config, account)
+    with Accounts(store).deleting(account):
+        clear_cache(store, account)
+        delete_document_caches(store, account)
+        clear_states(store, account)
+        purge_records(store, config, account)
+        purge_usage(store, account)

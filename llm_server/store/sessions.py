@@ -18,7 +18,7 @@ def admin_key(store: Store, secret: str) -> KeyRecord:
     """The tier is not looked at, so that an operator whose own tier has gone can still put that right."""
     stored = store.redis.get(store.names.key + digest(secret))
     key = msgspec.json.decode(stored, type=KeyRecord) if stored else None
-    if key is None or 0 < key.expires <= store.redis.time()[0]:
+    if key is None or key.expired(store.redis.time()[0]):
         raise GatewayError(401, "invalid_api_key", "The key is wrong, has expired or has been revoked.")
     if key.role == "user":
         message = "This is not an admin key. Make one with 'llm-server keys create NAME --admin'."
@@ -44,7 +44,7 @@ def session_key(store: Store, token: str) -> KeyRecord | None:
     with store.redis.pipeline(transaction=False) as pipe:
         (now, _), ends = pipe.time().zscore(store.names.session + key_id, digest(token)).execute()
     key = Accounts(store).key(key_id) if ends and ends > now * 1000 else None
-    return None if key is None or 0 < key.expires <= now else key
+    return None if key is None or key.expired(now) else key
 
 
 def sign_out(store: Store, token: str) -> None:

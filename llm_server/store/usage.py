@@ -106,7 +106,7 @@ def forget_old_usage(store: Store, config: Config) -> None:
         store.redis.zrem(store.names.usage + "days", day)
 
 
-def purge_usage(store: Store, config: Config, account: str) -> None:
+def purge_usage(store: Store, account: str) -> None:
     """Forget the usage and recent requests of an account that has been deleted. The totals name nobody."""
     fold(store)
     recent = store.redis.zrange(store.names.recent, 0, -1)

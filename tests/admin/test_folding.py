@@ -165,8 +165,8 @@ def test_purged_account_leaves_no_trace_even_by_requests_that_end_later(store):
     Accounts(store).create("purged-one")
     push(store, entry("purged-one"), entry("purged-one", days_ago=3), entry("bob"))
     fold(store)
-    Accounts(store).delete("purged-one")
-    purge_usage(store, Config(), "purged-one")
+    with Accounts(store).deleting("purged-one"):
+        purge_usage(store, "purged-one")
     push(store, entry("purged-one", status=401))
     fold(store)
     assert "purged-one" not in str(everything(store))

@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
@@ -11,6 +12,7 @@ from click.testing import CliRunner
 from llm_server.cli import main
 from llm_server.commands.keys import parse_expiry
 from llm_server.errors import SetupError
+from llm_server.store.connection import StoreError
 from tests.support.parts import redis_server
 from tests.support.serving import llm_server
 
@@ -64,6 +66,17 @@ def test_revoke_keeps_the_account_and_purge_does_not(keys):
     keys("purge", "ann")
     keys("create", "ann")
     assert listed(keys, "tier") == [("default",)]
+
+
+def test_purge_that_was_cut_short_can_be_run_again(keys, monkeypatch):
+    keys("create", "ann")
+    erase = Mock(side_effect=[StoreError("gone away"), None])
+    monkeypatch.setattr("llm_server.store.purge.purge_records", erase)
+    assert "gone away" in keys("purge", "ann", status=1)
+    assert listed(keys, "id") == []
+    keys("purge", "ann")
+    assert erase.call_count == 2
+    assert "does not exist" in keys("purge", "ann", status=1)
 
 
 @pytest.mark.parametrize(

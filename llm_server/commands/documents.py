@@ -24,7 +24,8 @@ _paths = click.argument(
 
 
 class Server:
-    def __init__(self, url: str, key: str) -> None:
+    def __init__(self, url: str, key: str, *, local: bool) -> None:
+        self._local = local
         self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._key = key.strip()
         if not (self._key.isascii() and self._key.isprintable()):
@@ -36,7 +37,10 @@ class Server:
         url = "/".join([f"{self._url}/v1/document-caches", *[quote(part, safe="") for part in path]])
         headers = {"authorization": f"Bearer {self._key}"}
         try:
-            response = requests.request(method, url, json=body, headers=headers, timeout=(10, None))
+            with requests.Session() as http:
+                http.trust_env = not self._local  # admin.key must not leave this machine through a proxy
+                http.auth = lambda request: request  # or a login from ~/.netrc would replace the header
+                response = http.request(method, url, json=body, headers=headers, timeout=(10, None))
         except requests.RequestException as error:
             raise SetupError(f"No answer from {self._url} ({type(error).__name__}). Is it serving?") from None
         try:
@@ -70,6 +74,7 @@ def with_server(command: Callable[..., None]) -> Callable[..., None]:
     def run(load: Load, url: str | None, key: str | None, **options: Any) -> None:
         from llm_server.embedded.data_folder import DataFolder
 
+        local = not url
         if not url:
             server = as_served(load()).server
             url = listener.url(
@@ -79,7 +84,7 @@ def with_server(command: Callable[..., None]) -> Callable[..., None]:
             key = key or (admin_key.read_text() if admin_key.is_file() else None)
         if not key:
             raise SetupError("Give a key, with --key or in LLM_SERVER_API_KEY.")
-        command(server=Server(url, key), **options)
+        command(server=Server(url, key, local=local), **options)
 
     return run
 

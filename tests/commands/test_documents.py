@@ -69,3 +69,17 @@ def test_admin_key_is_used_only_for_the_server_of_its_data_folder(gateway, tmp_p
     assert (
         "Give a key" in CliRunner().invoke(main, ["documents", "list", "--url", gateway.url], env=env).stderr
     )
+
+
+def test_login_in_netrc_does_not_replace_the_key(run, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("default login anonymous password me@example.com\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    assert run("list").exit_code == 0
+
+
+def test_admin_key_does_not_go_through_a_proxy(gateway, engine, tmp_path):
+    (tmp_path / "admin.key").write_text(gateway.key + "\n")
+    env = {"LLM_SERVER_PORT": gateway.url.rpartition(":")[2], "LLM_SERVER_DATA_DIR": str(tmp_path)}
+    proxy = {"http_proxy": engine.url, "no_proxy": None, "NO_PROXY": None}
+    result = CliRunner().invoke(main, ["documents", "list"], env=env | proxy)
+    assert (result.exit_code, engine.paths) == (0, [])

@@ -12,13 +12,15 @@ def cache() -> None:
 
 
 @cache.command()
-@click.option("--account", metavar="NAME", default="", help="Only what this account made.")
+@click.option("--account", metavar="NAME", help="Only what this account made.")
 @with_settings
-def clear(load: Load, account: str) -> None:
+def clear(load: Load, account: str | None) -> None:
     """Forget the cached replies and the saved prompts. Document caches keep their documents."""
     from llm_server.store.cache import clear_cache
     from llm_server.store.states import clear_states
 
+    if account == "":  # as from a shell variable that is not set
+        raise click.UsageError("--account is empty. Leave it out to clear every account's.")
     with open_store(as_served(load()).server) as store:
-        click.echo(f"Cached replies forgotten: {clear_cache(store, account)}")
-        click.echo(f"Saved prompts erased: {clear_states(store, account)}")
+        click.echo(f"Cached replies forgotten: {clear_cache(store, account or '')}")
+        click.echo(f"Saved prompts erased: {clear_states(store, account or '')}")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import click
 
-from llm_server.commands.serve import ModelFlags, with_model_flags
+from llm_server.commands.model_flags import ModelFlags, with_model_flags
 from llm_server.commands.settings import Load, with_settings
 from llm_server.commands.storage import as_served, open_store, redis_place, require_fit
 from llm_server.config import BackendConfig, Config, ServerConfig

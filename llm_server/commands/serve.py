@@ -1,80 +1,14 @@
 """`serve`: everything, supervised."""
 
 import json
-import os
 import shlex
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import click
-import msgspec
-from msgspec.structs import replace
 
+from llm_server.commands.model_flags import ModelFlags, with_model_flags
 from llm_server.commands.settings import Load, reloader, start_logging, with_address, with_settings
-from llm_server.config import Config, ModelConfig, parse_config
-from llm_server.errors import SetupError
-
-
-@dataclass(frozen=True)
-class ModelFlags:
-    model: str | None = None
-    backend: tuple[str, ...] = ()
-    context: int | None = None
-    slots: int | None = None
-    gpu_layers: int | None = None
-
-    def apply(self, config: Config) -> Config:
-        from llm_server.embedded import sources, starter
-
-        models = config.models
-        if len(models) > 1 and (self.model or self.backend):
-            raise SetupError("The config file has several models, so --model and --backend are ambiguous.")
-        if self.backend and self.model and os.path.isfile(self.model):
-            raise SetupError("Give either a GGUF file with --model or a running engine with --backend.")
-        if self.backend and self.gpu_layers is not None:
-            raise SetupError("--gpu-layers is for an embedded engine, not for --backend.")
-        if not models:
-            name = sources.model_name(self.model or ("default" if self.backend else starter.REPOSITORY))
-            models = {name: ModelConfig(aliases=("*",))}
-        if len(models) == 1 and not any(model.source or model.backends for model in models.values()):
-            models = {name: replace(model, source=starter.REPOSITORY) for name, model in models.items()}
-        # Through plain values, so that the flags are checked exactly as the file is.
-        raw = msgspec.to_builtins(config)
-        raw["models"] = {name: self._overlay(name, model) for name, model in models.items()}
-        return parse_config(raw, "flags")
-
-    def _overlay(self, name: str, model: ModelConfig) -> dict[str, Any]:
-        raw: dict[str, Any] = msgspec.to_builtins(model)
-        if self.backend:
-            raw |= {
-                "source": "",
-                "backends": [{"url": url, "model": self.model or ""} for url in self.backend],
-            }
-        elif self.model:
-            raw |= {"source": self.model, "backends": []}
-        if not raw["source"] and not raw["backends"]:
-            raise SetupError(f"models.{name} needs a source or backends.")
-        sizes = {key: value for key in ("context", "slots") if (value := getattr(self, key)) is not None}
-        for engine in raw["backends"] or [raw]:
-            engine.update(sizes)
-        return raw if self.gpu_layers is None else raw | {"gpu_layers": self.gpu_layers}
-
-
-def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
-    source = "A GGUF file, or owner/repo[:file or quantisation]. With --backend, the model's name there."
-    options = [
-        click.option("--model", metavar="SOURCE", help=source),
-        click.option(
-            "--backend", metavar="URL", multiple=True, help="An engine that already runs. Repeatable."
-        ),
-        click.option("--context", type=int, metavar="TOKENS", help="The context of a slot.  [default: 4096]"),
-        click.option("--slots", type=int, metavar="N", help="Requests run at once.  [default: 4]"),
-        click.option("--gpu-layers", type=int, metavar="N", help="-1 is all.  [default: as many as fit]"),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+from llm_server.config import Config
 
 
 @click.command()

@@ -1,6 +1,6 @@
 import pytest
 
-from llm_server.commands.serve import ModelFlags
+from llm_server.commands.model_flags import ModelFlags
 from llm_server.config import parse_config
 from llm_server.embedded.engines import engine_options
 from llm_server.embedded.sources import ModelFiles

@@ -5,9 +5,9 @@ from flask import Response
 from llm_server.admin.access import guarded, record
 from llm_server.admin.bookkeeping import catch_up
 from llm_server.admin.overview import Window
-from llm_server.admin.query import query
 from llm_server.api.body import json_response
 from llm_server.api.exchange import current
+from llm_server.api.paging import query
 from llm_server.store.cache import cache_size, clear_cache
 from llm_server.store.documents import document_totals
 from llm_server.store.figures import added, figures_of, steps_of

@@ -8,10 +8,11 @@ from msgspec import Meta, Struct
 
 from llm_server.admin.access import guarded, record
 from llm_server.admin.bookkeeping import catch_up
-from llm_server.admin.query import Page, query
+from llm_server.admin.paging import Page
 from llm_server.admin.usage import USUAL_DAYS, used_json
 from llm_server.api.body import json_response
 from llm_server.api.exchange import current
+from llm_server.api.paging import query
 from llm_server.config import DAY, Config
 from llm_server.errors import invalid, not_found
 from llm_server.store import directory

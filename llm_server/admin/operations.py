@@ -4,9 +4,10 @@ from flask import Response
 
 from llm_server.admin.access import guarded, operator, record
 from llm_server.admin.bookkeeping import catch_up
-from llm_server.admin.query import Page, query
+from llm_server.admin.paging import Page
 from llm_server.api.body import json_response
 from llm_server.api.exchange import current
+from llm_server.api.paging import query
 from llm_server.errors import not_found
 from llm_server.store.activity import Activity, Job, Load, activity, backend_states, live_workers, owner_of
 from llm_server.store.health import set_drained

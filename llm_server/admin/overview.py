@@ -8,10 +8,11 @@ from msgspec import Struct, structs
 from llm_server.admin.access import guarded
 from llm_server.admin.bookkeeping import catch_up
 from llm_server.admin.operations import visible_activity
-from llm_server.admin.query import Page, query
+from llm_server.admin.paging import Page
 from llm_server.admin.usage import used_json
 from llm_server.api.body import json_response
 from llm_server.api.exchange import current
+from llm_server.api.paging import query
 from llm_server.store import audit
 from llm_server.store.activity import BackendState, backend_states
 from llm_server.store.connection import Store
@@ -97,7 +98,7 @@ def requests() -> Response:
 def log() -> Response:
     page = query(Page)
     actions, count = audit.actions(current().pipeline.store, page.offset, page.limit)
-    return json_response({"actions": actions, "count": count})
+    return json_response({"actions": [_action(each) for each in actions], "count": count})
 
 
 def _out_of_memory(store: Store) -> list[str]:
@@ -136,6 +137,10 @@ def _point(step: Step) -> dict[str, float | None]:
         "first_token_p50": first.p50,
         "first_token_p95": first.p95,
     }
+
+
+def _action(action: audit.Action) -> dict[str, object]:
+    return {name: value for name, value in structs.asdict(action).items() if name != "version"}
 
 
 def _request(entry: Entry) -> dict[str, object]:

@@ -12,9 +12,10 @@ from msgspec import field, structs
 
 from llm_server.admin.access import guarded
 from llm_server.admin.bookkeeping import catch_up
-from llm_server.admin.query import Page, query
+from llm_server.admin.paging import Page
 from llm_server.api.body import json_response
 from llm_server.api.exchange import current
+from llm_server.api.paging import query
 from llm_server.errors import invalid
 from llm_server.store.tally import Used
 from llm_server.store.usage import (

@@ -37,7 +37,7 @@ export function table(columns, rows, whenEmpty, key) {
   return h("div.scroll", h(key ? "table.records" : "table", h("thead", h("tr", head)), h("tbody", body)));
 }
 
-export const PAGE = 50;
+const PAGE = 50;
 
 // `state.offset` is where the page starts.
 export function pager(state, total, refresh) {

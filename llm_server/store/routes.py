@@ -16,8 +16,6 @@ def routes_of(config: Config) -> dict[str, Route]:
     }
     pools = {name: name for name in backends}
     for name, ids in backends.items():
-        joined = {pools[other] for other, others in backends.items() if set(ids) & set(others)} | {
-            pools[name]
-        }
+        joined = {pools[other] for other in backends if other == name or set(ids) & set(backends[other])}
         pools = {each: min(joined) if pool in joined else pool for each, pool in pools.items()}
     return {name: Route(pools[name], ids) for name, ids in backends.items()}

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-import msgspec
 from flask import Blueprint, Response
-from msgspec import Meta, Raw
+from msgspec import Meta, Raw, structs
+from msgspec.json import encode
 
 from llm_server.api import streaming
 from llm_server.api.body import json_response
@@ -17,7 +17,6 @@ from llm_server.api.fields.sampling import SamplerFields, Whole, sampling_of, st
 from llm_server.errors import GatewayError, unsupported
 from llm_server.generation import Choice, Done, Event, Finish, Request, Result, Sampling, Text
 
-_encode = msgspec.json.Encoder().encode
 _SPECIAL = "special tokens are never part of the reply"
 _TOKEN = (
     b'data:{"token":{"id":null,"text":%b,"logprob":null,"special":false,"count_output_tokens":%d,'
@@ -91,22 +90,16 @@ class Tokens:
     def event(self, event: Event) -> bytes:
         if isinstance(event, Text):
             self._count += 1
-            return _TOKEN % (_encode(event.text), self._count, 0, b"false", b"null")
+            return _TOKEN % (encode(event.text), self._count, 0, b"false", b"null")
         if isinstance(event, Finish):
             self._reason = event.reason
         elif isinstance(event, Done):
-            usage = event.usage
-            return _TOKEN % (
-                b'""',
-                usage.completion_tokens,
-                usage.prompt_tokens,
-                b"true",
-                _encode(self._reason),
-            )
+            usage, reason = event.usage, encode(self._reason)
+            return _TOKEN % (b'""', usage.completion_tokens, usage.prompt_tokens, b"true", reason)
         return b""
 
     def fail(self, error: GatewayError) -> bytes:
-        return b"data:%b\n\n" % _encode(error_shape(error))
+        return b"data:%b\n\n" % encode(error_shape(error))
 
 
 def _request_of(data: Raw, *, stream: bool) -> Request:
@@ -144,9 +137,9 @@ def _request_of(data: Raw, *, stream: bool) -> Request:
 def _sampling(given: Parameters) -> Sampling:
     sampling = sampling_of(given)
     if given.min_new_tokens == 1:  # LightLLM counts the end-of-text token, so 1 demands nothing
-        sampling = msgspec.structs.replace(sampling, min_tokens=None)
+        sampling = structs.replace(sampling, min_tokens=None)
     if not given.do_sample:
-        sampling = msgspec.structs.replace(sampling, temperature=0.0, top_p=None, top_k=None)
+        sampling = structs.replace(sampling, temperature=0.0, top_p=None, top_k=None)
     return sampling
 
 

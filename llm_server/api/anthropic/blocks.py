@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from llm_server.api.fields.content import image_of, joined
-from llm_server.api.fields.reading import paced
+from llm_server.api.fields.reading import missing, paced
 from llm_server.errors import invalid, unsupported
 from llm_server.generation import Image, Message, Role, ToolCall
 
@@ -103,7 +103,7 @@ def _parts(block: Block, param: str) -> list[str | Image]:
     if block.type not in ("image", "document"):
         raise unsupported(param, f"a block of type {block.type[:60]!r} has no meaning here")
     if not isinstance(source, Source):
-        raise invalid(f"'{param}.source' is required.", f"{param}.source", "missing_required_parameter")
+        raise missing(f"{param}.source")
     param += ".source"
     if block.type == "image":
         if source.type != "base64":

@@ -4,11 +4,10 @@ import secrets
 from typing import Any
 
 import msgspec
+from msgspec.json import encode
 
 from llm_server.errors import CONTEXT_EXCEEDED, GatewayError
 from llm_server.generation import Done, Event, Finish, Reasoning, Result, Text, ToolCall, ToolCallPart, Usage
-
-_encode = msgspec.json.Encoder().encode
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -78,20 +77,19 @@ class MessageEvents:
         return b""
 
     def fail(self, error: GatewayError) -> bytes:
-        return b"event: error\ndata: %b\n\n" % _encode(error_shape(error, self._request_id))
+        return b"event: error\ndata: %b\n\n" % encode(error_shape(error, self._request_id))
 
     def _begin(self, kind: object, block: dict[str, Any], field: str) -> bytes:
         ended = self._end()
         self._open = kind
         self._index += 1
         delta = {"type": "input_json_delta" if field == "partial_json" else f"{field}_delta", field: ""}
-        self._deltas[kind] = _frame("content_block_delta", index=self._index, delta=delta).rpartition(b'""')[
-            0
-        ]
+        empty = _frame("content_block_delta", index=self._index, delta=delta)
+        self._deltas[kind] = empty.rpartition(b'""')[0]
         return ended + _frame("content_block_start", index=self._index, content_block=block)
 
     def _delta(self, kind: object, text: str) -> bytes:
-        return self._deltas[kind] + _encode(text) + b"}}\n\n"
+        return self._deltas[kind] + encode(text) + b"}}\n\n"
 
     def _end(self) -> bytes:
         if self._open is None:
@@ -104,7 +102,7 @@ class MessageEvents:
 
 
 def _frame(name: str, **fields: object) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (name.encode(), _encode({"type": name, **fields}))
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
 
 
 def _empty_message(model: str) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from llm_server.api.anthropic.blocks import Content, Turn, marks_cache, messages_of, system_messages
 from llm_server.api.fields.forms import ANY_OBJECT, json_form, one_constraint, toolset_of
-from llm_server.api.fields.reading import Refused
+from llm_server.api.fields.reading import Refused, missing
 from llm_server.api.fields.sampling import SamplerFields, sampling_of, stops_of, token_limit
-from llm_server.errors import invalid, unsupported
+from llm_server.errors import unsupported
 from llm_server.generation import Constraint, Request, Tool, Toolset
 
 _HOSTED = "this server runs no tools of its own"
@@ -116,7 +116,7 @@ def _toolset(body: MessagesBody) -> Toolset | None:
     if choice.type == "any":
         return toolset_of(tools, "required", parallel=parallel)
     if not choice.name:
-        raise invalid("'tool_choice.name' is required.", "tool_choice.name", "missing_required_parameter")
+        raise missing("tool_choice.name")
     return toolset_of(tools, "required", choice.name, parallel)
 
 

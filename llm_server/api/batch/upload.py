@@ -7,6 +7,7 @@ import flask
 from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
 from werkzeug.sansio import multipart
 
+from llm_server.api.fields.reading import missing
 from llm_server.config import MIB
 from llm_server.errors import GatewayError, invalid
 from llm_server.prompt.pacing import give_way
@@ -40,7 +41,7 @@ def receive(file: BinaryIO, reserve: Callable[[int], None]) -> tuple[str, dict[s
                 reserve(reserved := size)
             file.write(event.data)
     if filename is None:
-        raise invalid("'file' is required.", "file", "missing_required_parameter")
+        raise missing("file")
     return filename, {name: value.decode(errors="replace") for name, value in fields.items()}
 
 
@@ -73,5 +74,5 @@ def _events(file: BinaryIO) -> Iterator[multipart.Event]:
 
 
 def _too_large() -> GatewayError:
-    message = f"The file is larger than the limit of 200 MB ({MAX_FILE_BYTES} bytes)."
+    message = f"The file is larger than the limit of {MAX_FILE_BYTES // MIB} MiB."
     return GatewayError(413, "request_too_large", message, param="file")

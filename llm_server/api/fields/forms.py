@@ -41,6 +41,14 @@ def one_constraint(candidates: Mapping[str, Constraint | None]) -> Constraint | 
     return constraint
 
 
+def allowed_tools(tools: Sequence[Tool], names: set[str]) -> list[Tool]:
+    """Those of the tools that `tool_choice` names."""
+    if unknown := names - {tool.name for tool in tools}:
+        problem = f"'tool_choice' names {min(unknown)[:140]!r}, which is not among the tools."
+        raise invalid(problem, "tool_choice")
+    return [tool for tool in tools if tool.name in names]
+
+
 def toolset_of(
     tools: Sequence[Tool],
     choice: Literal["auto", "none", "required"] = "auto",

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from llm_server.api.fields.forms import toolset_of
-from llm_server.api.fields.reading import Refused
+from llm_server.api.fields.forms import allowed_tools, toolset_of
+from llm_server.api.fields.reading import Refused, missing
 from llm_server.api.openai.messages import ChatMessage, messages_of
 from llm_server.api.openai.options import Alternatives, Options, request_of
 from llm_server.errors import invalid, unsupported
@@ -92,20 +92,15 @@ def _toolset(body: ChatBody) -> Toolset | None:
         return toolset_of(tools, "required" if choice == "any" else choice, parallel=parallel)
     if not choice.allowed_tools:
         return toolset_of(tools, "required", _tool(choice, "tool_choice").name, parallel)
-    allowed = {_tool(each, "tool_choice.allowed_tools.tools").name for each in choice.allowed_tools.tools}
-    if unknown := allowed - {tool.name for tool in tools}:
-        raise invalid(
-            f"'tool_choice' names {min(unknown)[:140]!r}, which is not among the tools.", "tool_choice"
-        )
-    tools = [tool for tool in tools if tool.name in allowed]
-    return toolset_of(tools, choice.allowed_tools.mode, parallel=parallel)
+    names = {_tool(each, "tool_choice.allowed_tools.tools").name for each in choice.allowed_tools.tools}
+    return toolset_of(allowed_tools(tools, names), choice.allowed_tools.mode, parallel=parallel)
 
 
 def _tool(given: ChatTool, param: str) -> Tool:
     if given.type and given.type != "function":
         raise unsupported(param, f"the only type of tool here is 'function', not {given.type[:40]!r}")
     if not (function := given.function):
-        raise invalid(f"'{param}.function' is required.", f"{param}.function", "missing_required_parameter")
+        raise missing(f"{param}.function")
     return Tool(function.name, function.description or "", function.parameters or {}, bool(function.strict))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from llm_server.api.openai.replies import Chunks, heading, usage_of
+from llm_server.api.openai.replies import Chunks, heading, logprobs_of, usage_of
 from llm_server.generation import Choice, Event, Finish, Logprob, Reasoning, Result, Text, ToolCallPart
 
 
@@ -63,11 +63,4 @@ def _call(id: str, name: str, arguments: str) -> dict[str, Any]:
 
 
 def _logprobs(logprobs: Sequence[Logprob]) -> dict[str, Any] | None:
-    if not logprobs:
-        return None
-    content = [_token(each) | {"top_logprobs": [_token(top) for top in each.top]} for each in logprobs]
-    return {"content": content, "refusal": None}
-
-
-def _token(each: Logprob) -> dict[str, Any]:
-    return {"token": each.token, "logprob": each.logprob, "bytes": each.utf8 or list(each.token.encode())}
+    return {"content": logprobs_of(logprobs), "refusal": None} if logprobs else None

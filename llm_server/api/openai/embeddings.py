@@ -5,10 +5,10 @@ import struct
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw
+from msgspec.json import encode
 
 from llm_server.api.fields.reading import Fields
 from llm_server.api.openai.prompts import Prompts, prompts_of
-from llm_server.api.openai.replies import encode
 from llm_server.errors import invalid
 from llm_server.generation import Request, Result
 from llm_server.prompt.pacing import give_way

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from llm_server.api.fields.content import image_of, joined
-from llm_server.api.fields.reading import paced
-from llm_server.errors import invalid, unsupported
+from llm_server.api.fields.reading import missing, paced
+from llm_server.errors import unsupported
 from llm_server.generation import Image, Message, Role, ToolCall
 
 _ROLES: dict[str, Role] = {
@@ -98,8 +98,7 @@ def _calls(message: ChatMessage, index: int) -> tuple[ToolCall, ...]:
     for number, call in paced(message.tool_calls or [PastCall(function=message.function_call or None)]):
         if not call.function or not call.function.name:
             field = f"tool_calls[{number}].function" if message.tool_calls else "function_call"
-            param = f"messages[{index}].{field}.name"
-            raise invalid(f"'{param}' is required.", param, "missing_required_parameter")
+            raise missing(f"messages[{index}].{field}.name")
         arguments = call.function.arguments or {}
         text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
         calls.append(ToolCall(call.id or f"call_{index}_{number}", call.function.name, text))

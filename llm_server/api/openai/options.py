@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from llm_server.api.fields.forms import ANY_OBJECT, Schema, choice_form, json_form, one_constraint, text_form
-from llm_server.api.fields.reading import Refused
+from llm_server.api.fields.reading import Refused, missing
 from llm_server.api.fields.sampling import SamplerFields, sampling_of, stops_of, token_limit
-from llm_server.errors import invalid, unsupported
+from llm_server.errors import unsupported
 from llm_server.generation import Constraint, Request
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -143,6 +143,5 @@ def _schema_of(form: ResponseFormat | None) -> Schema | None:
     if schema is None:
         schema = form.schema
     if schema is None and form.type == "json_schema":
-        param = "response_format.json_schema.schema"
-        raise invalid(f"'{param}' is required.", param, "missing_required_parameter")
+        raise missing("response_format.json_schema.schema")
     return schema or (ANY_OBJECT if form.type else None)

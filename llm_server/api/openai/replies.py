@@ -1,17 +1,16 @@
-"""What the replies of chat and raw completions share, whole and streamed."""
+"""What OpenAI's replies share, whole and streamed."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
-import msgspec
+from msgspec.json import encode
 
 from llm_server.api.failures import openai_shape
 from llm_server.errors import GatewayError
-from llm_server.generation import Done, Event, Text, Usage
-
-encode = msgspec.json.Encoder().encode
+from llm_server.generation import Done, Event, Logprob, Text, Usage
 
 
 def heading(prefix: str, kind: str, model: str) -> dict[str, Any]:
@@ -30,6 +29,10 @@ def usage_of(usage: Usage) -> dict[str, Any]:
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
+
+
+def logprobs_of(logprobs: Iterable[Logprob]) -> list[dict[str, Any]]:
+    return [_token(each) | {"top_logprobs": [_token(top) for top in each.top]} for each in logprobs]
 
 
 class Chunks(ABC):
@@ -74,3 +77,7 @@ class Chunks(ABC):
 
     def _frame(self, choice: dict[str, Any] | None) -> bytes:
         return self._open + encode(choice) + self._close if choice else b""
+
+
+def _token(each: Logprob) -> dict[str, Any]:
+    return {"token": each.token, "logprob": each.logprob, "bytes": each.utf8 or list(each.token.encode())}

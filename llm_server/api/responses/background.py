@@ -7,12 +7,13 @@ from itertools import chain
 
 import msgspec
 from msgspec import Struct
+from msgspec.json import encode
 
 from llm_server.api.drivers import FAULT_ATTEMPTS, is_engine_fault, pauses, will_pass
 from llm_server.api.failures import as_gateway_error
 from llm_server.api.fields.reading import paced
 from llm_server.api.responses.request import Record
-from llm_server.api.responses.transcript import Transcript, encode
+from llm_server.api.responses.transcript import Transcript
 from llm_server.config import DAY
 from llm_server.errors import GatewayError, not_found
 from llm_server.generation import Done, Event, Request

@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Struct
 
 from llm_server.api.fields.content import image_of, joined
-from llm_server.api.fields.reading import paced
+from llm_server.api.fields.reading import missing, paced
 from llm_server.api.responses.tools import CUSTOM_FIELD, flat_name
-from llm_server.errors import GatewayError, invalid, unsupported
+from llm_server.errors import invalid, unsupported
 from llm_server.generation import Image, Message, ToolCall
 
 Item = dict[str, Any]
@@ -171,7 +171,3 @@ def _required(value: str | None, item: str, field: str) -> str:
     if not value:
         raise missing(f"{item}.{field}")
     return value
-
-
-def missing(param: str) -> GatewayError:
-    return invalid(f"'{param}' is required.", param, "missing_required_parameter")

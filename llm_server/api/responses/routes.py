@@ -5,6 +5,7 @@ from functools import partial
 from flask import Blueprint, Response, current_app
 from flask.blueprints import BlueprintSetupState
 from msgspec import Raw, Struct
+from msgspec.json import encode
 
 from llm_server.api import streaming
 from llm_server.api.body import json_response
@@ -14,7 +15,6 @@ from llm_server.api.fields.reading import read
 from llm_server.api.paging import Page, query
 from llm_server.api.responses.background import Driver, Job, decode_record, follow, missing_response, resume
 from llm_server.api.responses.request import Record, ResponseBody
-from llm_server.api.responses.transcript import encode
 from llm_server.api.responses.turn import Turn, TurnEvents, decode_items
 from llm_server.errors import invalid, not_found
 from llm_server.store.records import Lease

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from llm_server.api.fields.forms import toolset_of
+from llm_server.api.fields.forms import allowed_tools, toolset_of
+from llm_server.api.fields.reading import missing
 from llm_server.errors import invalid, unsupported
 from llm_server.generation import Tool, Toolset
 
@@ -56,15 +57,12 @@ def toolset(given: Sequence[Described], choice: Choice, parallel: bool) -> Tools
         return toolset_of(tools, choice, parallel=parallel)
     if choice.type in ("function", "custom"):
         if not choice.name:
-            raise invalid("'tool_choice.name' is required.", "tool_choice.name", "missing_required_parameter")
+            raise missing("tool_choice.name")
         return toolset_of(tools, "required", choice.name, parallel)
     if choice.type != "allowed_tools":
         raise unsupported("tool_choice", _hosted(choice.type))
-    allowed = {each.get("name", "") for each in choice.tools or ()}
-    if unknown := allowed - {tool.name for tool in tools}:
-        problem = f"'tool_choice' allows {min(unknown)[:140]!r}, but no tool has that name."
-        raise invalid(problem, "tool_choice")
-    return toolset_of([each for each in tools if each.name in allowed], choice.mode or "auto", "", parallel)
+    names = {each.get("name", "") for each in choice.tools or ()}
+    return toolset_of(allowed_tools(tools, names), choice.mode or "auto", parallel=parallel)
 
 
 def _described(tool: GivenTool, param: str) -> Described:

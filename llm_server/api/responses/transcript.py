@@ -10,15 +10,15 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.json import encode
 
 from llm_server.api.failures import openai_shape
+from llm_server.api.openai.replies import logprobs_of
 from llm_server.api.responses.items import Item, item_id
 from llm_server.api.responses.request import Record, unfinished
 from llm_server.api.responses.tools import CUSTOM_FIELD, callable_tools
 from llm_server.errors import GatewayError
 from llm_server.generation import Done, Event, Finish, Logprob, Reasoning, Text, ToolCallPart, Usage
-
-encode = msgspec.json.Encoder().encode
 
 # For each type of item: how the names of its events start, and the field that its pieces add up to.
 _STREAMS = {
@@ -153,9 +153,7 @@ class Transcript:
         kind, fields = open.item["type"], {**open.place, "delta": delta}
         open.pieces.append(delta)
         if kind == "message":
-            fields["logprobs"] = [
-                _token(each) | {"top_logprobs": [*map(_token, each.top)]} for each in logprobs
-            ]
+            fields["logprobs"] = logprobs_of(logprobs)
             open.logprobs += fields["logprobs"]
         self._write(f"response.{_STREAMS[kind][0]}.delta", fields)
 
@@ -201,7 +199,3 @@ def _part(open: _Open, text: str) -> Item:
     if open.item["type"] == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": open.logprobs}
-
-
-def _token(each: Logprob) -> dict[str, Any]:
-    return {"token": each.token, "logprob": each.logprob, "bytes": each.utf8 or list(each.token.encode())}

@@ -4,12 +4,13 @@ import math
 from itertools import chain
 
 import msgspec
+from msgspec.json import encode
 
 from llm_server.api.fields.reading import paced
 from llm_server.api.responses.items import Item, items_of, origin_of
 from llm_server.api.responses.request import Record, ResponseBody, record_of, response_request
 from llm_server.api.responses.tools import described
-from llm_server.api.responses.transcript import Transcript, encode
+from llm_server.api.responses.transcript import Transcript
 from llm_server.errors import GatewayError, invalid, not_found
 from llm_server.generation import Done, Event, compact
 from llm_server.pipeline import Pipeline
@@ -23,8 +24,8 @@ decode_items = msgspec.json.Decoder(list[Item]).decode
 class Turn:
     def __init__(self, pipeline: Pipeline, caller: Caller, body: ResponseBody) -> None:
         config = pipeline.config
-        self.store = Responses(pipeline.store, config)
-        self.id = self.store.new_id()
+        self._store = Responses(pipeline.store, config)
+        self.id = self._store.new_id()
         self.stored = not caller.anonymous if body.store is None else body.store
         if caller.anonymous and (self.stored or body.background or body.previous_response_id):
             raise GatewayError(401, "missing_api_key", "Storing responses needs an API key.")
@@ -60,25 +61,25 @@ class Turn:
             self.save(record=encode(transcript.record), output=encode(transcript.output))
 
     def save(self, driver: str = "", **fields: bytes) -> None:
-        if not self.store.save(self._account, self.id, self._parent, driver, input=self._input, **fields):
+        if not self._store.save(self._account, self.id, self._parent, driver, input=self._input, **fields):
             # The response before it was erased meanwhile, so this one carries the conversation.
             whole = encode(self._earlier + self._items)
-            self.store.save(self._account, self.id, "", driver, input=whole, **fields)
+            self._store.save(self._account, self.id, "", driver, input=whole, **fields)
 
     def _history(self) -> list[Item]:
         param = "previous_response_id"
-        row = self.store.get(self._account, self._parent, "driver")
+        row = self._store.get(self._account, self._parent, "driver")
         if row is None:
             raise not_found(f"The response {self._parent[:100]!r}", param, "previous_response_not_found")
         if row[0]:
             raise invalid("The previous response has not finished yet.", param)
-        lists = [decode_items(self._counted(items, param)) for items in self.store.chain(self._parent)]
+        lists = [decode_items(self._counted(items, param)) for items in self._store.chain(self._parent)]
         return [item for _, items in paced(lists[::-1]) for item in items]
 
     def _look_up(self, id: str, param: str) -> Item:
         response, is_given = origin_of(id)
         if (response, is_given) not in self._referenced:
-            row = self.store.get(self._account, response, "input" if is_given else "output")
+            row = self._store.get(self._account, response, "input" if is_given else "output")
             items = decode_items(self._counted(row[0], param)) if row else []
             self._referenced[response, is_given] = {item["id"]: item for item in items}
         if not (item := self._referenced[response, is_given].get(id)):

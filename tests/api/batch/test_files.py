@@ -99,7 +99,7 @@ def test_bad_uploads_are_refused_by_cause_and_leave_nothing(gateway):
     ):
         assert cause in refused(reply, 400)["message"]
     with begin_upload(gateway, 201 * 2**20) as connection, connection.getresponse() as reply:
-        assert (reply.status, b"200 MB" in reply.read()) == (413, True)
+        assert (reply.status, b"200 MiB" in reply.read()) == (413, True)
     with begin_upload(gateway, 5_000_000) as connection:
         connection.send(b"x" * 2_000_000)
         wait_until(lambda: on_disk(gateway) != before)

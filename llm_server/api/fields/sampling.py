@@ -23,6 +23,7 @@ Whole = Annotated[int, Meta(ge=0, le=_INT32)]
 # Tokens looked back at, and -1 is all. An engine may set memory aside for as many as are asked for.
 Span = Annotated[int, Meta(ge=-1, le=2**20)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 _SPELLINGS = {
     "repeat_penalty": "repetition_penalty",
@@ -37,7 +38,7 @@ _SPELLINGS = {
     "random_seed": "seed",
 }
 _NO_SAMPLER = "this server has no such sampler"
-NO_BEAMS = "this server has no beam search"
+_NO_BEAMS = "this server has no beam search"
 
 
 class SamplerFields(Fields, kw_only=True):
@@ -47,7 +48,7 @@ class SamplerFields(Fields, kw_only=True):
     min_p: Share | None = None
     typical_p: Share | None = None
     top_n_sigma: Annotated[float, Meta(ge=-1, le=100)] | None = None
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    seed: Seed | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Factor | None = None
@@ -84,12 +85,12 @@ class SamplerFields(Fields, kw_only=True):
     mirostat_mode: Annotated[int, Meta(ge=0, le=2)] | None = None
     min_new_tokens: Whole | None = None
     ban_eos_token: bool | None = None
-    random_seed: Whole | None = None
+    random_seed: Seed | None = None
 
     refused: ClassVar[Mapping[str, Refused]] = {
-        "use_beam_search": Refused(NO_BEAMS),
-        "num_beams": Refused(NO_BEAMS, (0, 1)),
-        "length_penalty": Refused(NO_BEAMS, (1,)),
+        "use_beam_search": Refused(_NO_BEAMS),
+        "num_beams": Refused(_NO_BEAMS, (0, 1)),
+        "length_penalty": Refused(_NO_BEAMS, (1,)),
         "top_a": Refused(_NO_SAMPLER),
         "tfs": Refused(_NO_SAMPLER, (1,)),
         "tfs_z": Refused(_NO_SAMPLER, (1,)),

@@ -58,6 +58,8 @@ def test_nulls_inside_objects_mean_absent_too():
         ({"temperature": 0, "top_k": 40.0, "min_p": 0.05}, Sampling(temperature=0, top_k=40, min_p=0.05)),
         ({"seed": -1, "top_k": -1}, Sampling(top_k=0)),
         ({"seed": 0}, Sampling(seed=0)),
+        ({"random_seed": 2**40}, Sampling(seed=2**40)),
+        ({"random_seed": -1}, Sampling()),
         ({"repeat_penalty": 1.1, "typ_p": 0.9}, Sampling(repetition_penalty=1.1, typical_p=0.9)),
         ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, Sampling(repetition_penalty=1.2)),
         ({"mirostat_mode": 2, "ban_eos_token": True}, Sampling(mirostat=2, ignore_eos=True)),

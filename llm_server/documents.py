@@ -64,6 +64,13 @@ def opening_of(cache: DocumentCache, model: Model, config: CacheConfig) -> Openi
     return Opening(cache, text, len(text.encode()) // 4)
 
 
+def infos_for(request: Request, model: Model) -> list[EngineInfo]:
+    """The model's engines, as this request's prompt is to be written for them."""
+    if request.document_cache and request.toolset:
+        return [without_native_tools(info) for info in model.infos]
+    return model.infos
+
+
 @functools.lru_cache(maxsize=64)
 def without_native_tools(info: EngineInfo) -> EngineInfo:
     """A template may write tools before the system text. Described tools come after the documents."""

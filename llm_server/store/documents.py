@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from llm_server.config import StorageConfig
 from llm_server.errors import GatewayError, not_found
 from llm_server.store.connection import Store, StoreError
+from llm_server.store.records import newer_format
 from llm_server.store.states import erase_document_states
 
 VERSION = 1
@@ -56,9 +57,8 @@ class DocumentCaches:
         if record is None:
             raise _missing(name, param)
         cache = msgspec.json.decode(record, type=DocumentCache)
-        if cache.summary.version != VERSION:
-            message = f"The document cache {name!r} was stored by a newer version of this server."
-            raise GatewayError(409, "version_mismatch", message)
+        if cache.summary.version > VERSION:
+            raise newer_format()
         return cache
 
     def summaries(self) -> list[Summary]:
@@ -97,7 +97,7 @@ class DocumentCaches:
     @contextmanager
     def turn(self, name: str, patience: float) -> Iterator[None]:
         """Changes to one cache take turns, so that each is built on the last."""
-        key = f"{self._store.names.document_lock}{self._account} {name}"
+        key = self._store.names.document_lock + self._full(name)
         lock = self._store.redis.lock(key, timeout=LOCK_SECONDS, sleep=0.05, thread_local=False)
         if not lock.acquire(blocking_timeout=patience):
             raise _busy(name)
@@ -117,8 +117,11 @@ class DocumentCaches:
                 lock.release()
 
     def _key(self, name: str) -> str:
+        return self._store.names.document_cache + self._full(name)
+
+    def _full(self, name: str) -> str:
         # A name that a client sends may hold anything, and must not reach into a longer account's.
-        return f"{self._store.names.document_cache}{self._account} {name.replace(' ', '?')}"
+        return f"{self._account} {name.replace(' ', '?')}"
 
     def _put(self, cache: DocumentCache, record: bytes, quota: StorageConfig) -> None:
         summary, most, most_bytes = cache.summary, quota.max_document_caches, quota.max_document_bytes

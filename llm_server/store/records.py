@@ -168,12 +168,17 @@ def purge_records(store: Store, config: Config, account: str) -> None:
         Records(store, config, kind).drop_all(account)
 
 
+def newer_format() -> GatewayError:
+    """It is worth a retry: during an upgrade, another process can read it."""
+    message = "This was stored by a newer version of the server than the one that answered."
+    return GatewayError(503, "version_mismatch", message, retry_after=1)
+
+
 def _flat(fields: Mapping[str, bytes]) -> list[bytes]:
     return [each for name, value in fields.items() for each in (name.encode(), value)]
 
 
 def _checked(row: Sequence[bytes | None]) -> list[bytes]:
     if row[0] and int(row[0]) > VERSION:
-        message = "This was stored by a newer version of the server than the one that answered."
-        raise GatewayError(503, "newer_format", message, retry_after=1)
+        raise newer_format()
     return [value or b"" for value in row[1:]]

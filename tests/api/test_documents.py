@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llm_server.store.documents import delete_document_caches, document_totals
+from llm_server.store.documents import DocumentCaches, delete_document_caches, document_totals
 from llm_server.store.purge import purge
 from llm_server.store.states import clear_states, saved_sizes
 from tests.support.parts import wait_until
@@ -96,6 +96,16 @@ def test_chat_keeps_the_documents_first_whatever_else_it_brings(saving, model):
         assert cached(saving.chat(turns("Speak Dutch.", "Why?"), max_tokens=1, **fields)) >= tokens
         assert "Speak Dutch." in prompt(saving)
     assert "look" in prompt(saving)
+
+
+def test_token_count_has_the_tools_as_the_model_is_given_them(saving):
+    create(saving, words(40))
+    saving.engine.reply = '{"cut short'
+    tools = [{"name": "look", "input_schema": {"type": "object"}}]
+    body = {"model": "chat@notes", "messages": [{"role": "user", "content": "Why?"}], "tools": tools}
+    assert saving.post("/v1/messages", body | {"max_tokens": 1}).ok
+    count = saving.post("/v1/messages/count_tokens", body).json()["input_tokens"]
+    assert count == len(saving.engine.requests[-1].tokens)
 
 
 def test_lost_state_is_rebuilt_by_the_next_question(saving):
@@ -212,6 +222,21 @@ def test_caches_belong_to_their_account(saving):
     ):
         assert refusal(response) == (404, "document_cache_not_found")
     assert create(saving, "Mine.", key="").status_code == 401
+
+
+def test_name_cannot_wait_for_the_turn_of_an_account_with_a_longer_name(saving):
+    with DocumentCaches(saving.store, "ann lee").turn("notes", 1):
+        body = {"documents": [{"text": "Hi"}]}
+        response = saving.post(f"{ROOT}/lee notes/documents", body, key=saving.new_key("ann"), timeout=5)
+    assert refusal(response) == (404, "document_cache_not_found")
+
+
+def test_cache_of_a_newer_format_is_refused_and_not_misread(saving):
+    saving.key = saving.new_key("upgraded")
+    create(saving, words(10))
+    redis, key = saving.store.redis, f"{saving.store.names.document_cache}upgraded notes"
+    redis.set(key, redis.get(key).replace(b'"version":1', b'"version":2'))
+    assert refusal(ask(saving)) == (503, "version_mismatch")
 
 
 def test_quotas_refuse_and_deleting_frees_them(saving):

@@ -139,4 +139,4 @@ def test_driver_without_the_lease_changes_nothing(gateway):
 def test_record_of_a_newer_format_is_refused_and_not_misread(gateway):
     id = respond(gateway)["id"]
     assert gateway.store.redis.hincrby(gateway.store.names.response + id, "version") == 2
-    assert refused(gateway.get(f"/v1/responses/{id}"), 503)["code"] == "newer_format"
+    assert refused(gateway.get(f"/v1/responses/{id}"), 503)["code"] == "version_mismatch"

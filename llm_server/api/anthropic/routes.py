@@ -10,6 +10,7 @@ from llm_server.api.body import json_response
 from llm_server.api.exchange import Exchange, current
 from llm_server.api.failures import use_error_shape
 from llm_server.api.fields.reading import read
+from llm_server.documents import infos_for
 from llm_server.generation import Choice, Work
 from llm_server.prompt.prepare import whole_call
 from llm_server.terms import check_messages
@@ -45,7 +46,7 @@ def count_tokens() -> Response:
     exchange = current()
     pipeline, caller = exchange.pipeline, exchange.authenticate()
     request, model = pipeline.resolve(messages_request(_body(exchange)), caller)
-    call = whole_call(request, model.config, pipeline.config.cache, model.infos)
+    call = whole_call(request, model.config, pipeline.config.cache, infos_for(request, model))
     model.unfit_for(Work((call,)))  # raises the refusal that /v1/messages would give
     tokens = pipeline.tokenizer.estimate_call(call)
     if model.counter and tokens <= MOST_COUNTED:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 ROUND_SECONDS = 1
 LONGEST_PAUSE_SECONDS = 30
-# An engine that fails on one request may do so for ever, so that is tried only for about two minutes.
+# An engine that fails on one request may do so for ever, so that is tried only for about 90 seconds.
 FAULT_ATTEMPTS = 10
 
 

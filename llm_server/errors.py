@@ -1,5 +1,7 @@
 """The one error type. Each dialect renders it in one place."""
 
+import traceback
+
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -63,3 +65,8 @@ def unsupported(param: str, why: str) -> GatewayError:
 
 def not_found(what: str, param: str | None = None, code: str = "not_found") -> GatewayError:
     return GatewayError(404, code, f"{what} does not exist.", param=param)
+
+
+def kind_and_place(error: Exception) -> str:
+    """For the log. An exception's text may quote a prompt, so it is left out."""
+    return f"unexpected {type(error).__name__}\n{''.join(traceback.format_tb(error.__traceback__))}"

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import traceback
 from collections.abc import Callable
 
 from flask import Blueprint, Flask, Response, current_app, request
@@ -10,7 +9,7 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
 from llm_server.api.body import json_response
 from llm_server.api.exchange import current
-from llm_server.errors import GatewayError
+from llm_server.errors import GatewayError, kind_and_place
 from llm_server.store.connection import StoreError, unavailable
 
 log = logging.getLogger(__name__)
@@ -38,8 +37,7 @@ def as_gateway_error(error: Exception) -> GatewayError:
         return error
     if isinstance(error, StoreError):
         return unavailable(error)
-    # An exception's text may quote a prompt, so only its kind and place are logged.
-    log.error("unexpected %s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    log.error("%s", kind_and_place(error))
     return GatewayError(500, "internal_error", "The server failed. Its log has more.")
 
 

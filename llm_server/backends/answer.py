@@ -8,8 +8,8 @@ from time import monotonic
 import gevent.socket
 
 from llm_server.backends import failures
-from llm_server.backends.watch import Watch
 from llm_server.config import MIB
+from llm_server.watch import Watch
 
 MAX_BODY = 64 * MIB
 _MAX_HEAD = 65536

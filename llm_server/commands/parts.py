@@ -19,11 +19,12 @@ from llm_server.errors import SetupError
 def web(load: Load, listen_fd: int | None) -> None:
     """Answer HTTP requests. Run any number, against one Redis."""
     _prepare_process()
-    from llm_server import listener, webserver
+    from llm_server import listener
+    from llm_server.web import master
 
     config, reload = _settings(load)
     bound = listener.bind(config.server) if listen_fd is None else socket.socket(fileno=listen_fd)
-    webserver.run(config, reload, bound)
+    master.run(config, reload, bound)
 
 
 @click.command()

@@ -1,0 +1,1 @@
+"""The web process: gunicorn's master, its gevent workers, and the HTTP that they speak."""

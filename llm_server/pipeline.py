@@ -12,13 +12,13 @@ from llm_server.generation import Request
 from llm_server.prompt.counting import Tokenizer
 from llm_server.prompt.prepare import Prepared, prepare
 from llm_server.reply import Entered, Reply
-from llm_server.store.callers import Caller, Callers, KnownHit
+from llm_server.store.admission import Admission, Admitted, admit
+from llm_server.store.callers import Caller, Callers, KnownHit, WrongPresumptionError
 from llm_server.store.connection import StoreError, connect, unavailable
 from llm_server.store.documents import DocumentCaches
 from llm_server.store.inbox import Ticket
 from llm_server.store.orders import Order
 from llm_server.store.presence import Presence
-from llm_server.store.queue import Admission, Admitted, admit
 from llm_server.store.routes import routes_of
 from llm_server.terms import Delivery, check_size, terms_of
 
@@ -40,7 +40,7 @@ class Pipeline:
         def enter(squeeze: int) -> Entered:
             prepared = self.prepare(request, model, caller, squeeze)
             admission, order = terms_of(request, prepared, model, caller, delivery, self.config, opening)
-            return self._enter(admission, order, delivery.stream, prepared.trimmed)
+            return self._enter(admission, order, caller, delivery.stream, prepared.trimmed)
 
         shown = model.name if model.config.expose_name else asked or model.config.shown_as(model.name)
         return Reply(
@@ -114,15 +114,17 @@ class Pipeline:
         request = with_documents(structs.replace(request, document_cache=wanted), cache)
         return request, model, opening_of(cache, model, self.config.cache)
 
-    def _enter(self, admission: Admission, order: Order, stream: bool, trimmed: int) -> Entered:
+    def _enter(
+        self, admission: Admission, order: Order, caller: Caller, stream: bool, trimmed: int
+    ) -> Entered:
         self.presence.check()
         # The ticket comes first, since events can arrive before the answer to admit does.
         ticket = self.presence.inbox.open(admission.request)
         try:
-            admitted = admit(self.store, admission, order, ticket.web, stream=stream)
+            admitted = admit(self.store, admission, order, ticket.web, caller, stream=stream)
         except BaseException as error:
             self.presence.inbox.discard(ticket)
-            if not isinstance(error, GatewayError):
+            if not isinstance(error, GatewayError | WrongPresumptionError):
                 self.presence.leave(ticket)  # it may have been admitted all the same
             if isinstance(error, StoreError):
                 raise unavailable(error) from error

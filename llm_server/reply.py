@@ -11,9 +11,10 @@ from msgspec import Struct
 
 from llm_server.errors import CONTEXT_EXCEEDED, GatewayError
 from llm_server.generation import Done, Event, Result, Usage, collect
+from llm_server.store.admission import Admitted
 from llm_server.store.inbox import FAILURE, LAST_EVENTS, PARCEL, Ticket
 from llm_server.store.presence import Presence
-from llm_server.store.queue import Admitted, Failure
+from llm_server.store.queue import Failure
 
 SQUEEZES = 5  # how often a prompt is cut further for an engine that cannot count
 

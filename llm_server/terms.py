@@ -13,9 +13,9 @@ from llm_server.errors import invalid
 from llm_server.generation import Request, Work
 from llm_server.prompt.prefixes import prefixes
 from llm_server.prompt.prepare import Prepared
+from llm_server.store.admission import BATCH_PRIORITY, Admission, CacheBounds
 from llm_server.store.callers import Caller
 from llm_server.store.orders import VERSION, Documents, Order
-from llm_server.store.queue import BATCH_PRIORITY, Admission, CacheBounds
 
 # What is reserved for a reply with no max_tokens. Its real length is settled afterwards, so an account
 # that writes more goes into debt; reserving the whole context would refuse most such requests.

@@ -1,27 +1,40 @@
 """The function that RQ runs for every generation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from typing import cast
 
 from msgspec import structs
+from redis import Redis
 from rq import get_current_job
 from rq.job import Job
+from rq.utils import import_attribute
 
 from llm_server.errors import EngineError
 from llm_server.generation import Call, Done, Embedding, Event, Finish, Usage
 from llm_server.prompt.reply import read_reply
-from llm_server.store.leases import Hold
-from llm_server.store.orders import Order
+from llm_server.store.leases import Claim, Hold
+from llm_server.store.orders import Order, OrderSerializer
 from workers.run import Run
 from workers.saved_prompts import SavedPrompt, saved_prompt_of
+
+_function = cache(import_attribute)  # RQ would import it twice for every job
 
 
 class SlotJob(Job):
     """An RQ job that holds a slot."""
 
     run: Run
+
+    def __init__(self, claim: Claim, connection: Redis) -> None:
+        super().__init__(claim.lease.job, connection)
+        # Set afterwards, since RQ would check it against a protocol, slowly, for every job.
+        self.serializer, self.data = OrderSerializer, claim.data
+
+    @property
+    def func(self) -> Callable[..., object]:
+        return _function(self.func_name)
 
 
 def generate(order: Order) -> None:

@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import gevent
 from gevent.event import Event
@@ -17,11 +17,12 @@ from gevent.pool import Group
 from llm_server.config import Config
 from llm_server.errors import SetupError
 from llm_server.store import leases
-from llm_server.store.connection import StoreError, connect
-from llm_server.store.leases import LEASE_SECONDS, WorkerRecord
+from llm_server.store.connection import LEASE_SECONDS, StoreError, connect
+from llm_server.store.leases import WorkerRecord
 from llm_server.store.queue import sweep
 from llm_server.vital import spawn_vital
 from workers.health import Engine
+from workers.intake import Intake
 from workers.outbox import Outbox
 from workers.slot import SlotWorker
 from workers.tidying import tidy_forever
@@ -37,7 +38,7 @@ class WorkerProcess:
         self._outbox = Outbox(self._store)
         self._engines: dict[str, Engine] = {}
         self._watchers = Group()
-        self._slots: dict[SlotWorker, gevent.Greenlet[..., bool]] = {}
+        self._slots: set[gevent.Greenlet[..., bool]] = set()
         self._name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self._started = int(time.time())
         self._draining = False
@@ -60,8 +61,6 @@ class WorkerProcess:
         """Take no more jobs, and give those in hand `drain_seconds` to end."""
         self._draining = True
         self._watchers.kill()
-        for slot in self._slots:
-            slot.retire()
         deadline = time.monotonic() + self.config.server.drain_seconds
         while self._slots and time.monotonic() < deadline and not hurry.wait(0.05):
             pass
@@ -78,23 +77,20 @@ class WorkerProcess:
 
     def _watch(self, engine: Engine) -> None:
         """A backend that was taken out of the settings is served for as long as jobs can still reach it."""
-        slots: list[SlotWorker] = []
-        while engine.needed or engine.id in self.config.backends:
-            engine.look()
-            slots = [slot for slot in slots if slot in self._slots]
-            while len(slots) < engine.slots:
-                slots.append(self._open_slot(engine))
-            engine.report()
-            engine.rest()
+        slots: set[gevent.Greenlet[..., bool]] = set()
+        with closing(Intake(self._store, engine)) as intake:
+            while engine.needed or engine.id in self.config.backends:
+                engine.look()
+                slots &= self._slots
+                while len(slots) < engine.slots:
+                    slots.add(
+                        slot := gevent.spawn(SlotWorker(self._store, engine, intake, self._outbox).work)
+                    )
+                    self._slots.add(slot)
+                    slot.link(self._slots.remove)
+                engine.report()
+                engine.rest()
         del self._engines[engine.id]
-        for slot in slots:
-            slot.retire()
-
-    def _open_slot(self, engine: Engine) -> SlotWorker:
-        slot = SlotWorker(self._store, engine, self._outbox)
-        self._slots[slot] = gevent.spawn(slot.work)
-        self._slots[slot].link(lambda _: self._slots.pop(slot))
-        return slot
 
     def _beat_forever(self) -> None:
         store, runs = self._store.apart(), self._outbox.runs

@@ -21,6 +21,7 @@ TICK_SECONDS = 0.006  # the longest that a token waits for others to share its w
 # With this many streams in one write, waking for each token costs more than handling it. So the whole process
 # rests for the tick, and then reads all that has come.
 CROWD = 8
+MOST_ENDINGS = 32  # in one step, so that other clients of Redis get their turn
 
 _rest = get_original("time", "sleep")
 _encode = msgspec.json.Encoder().encode
@@ -75,8 +76,9 @@ class Outbox:
             self._pending.clear()
             self._urgent.clear()
             written = time.monotonic()
-            while self._ended:
-                self._finish(*self._ended.pop(0))
+            while ended := self._ended[:MOST_ENDINGS]:
+                del self._ended[:MOST_ENDINGS]
+                self._finish(ended)
             # The last events of a run go with its end, so that nobody sees a whole reply before it counts.
             runs = [run for run in self._unsent if not run.done]
             crowded = len(runs) >= CROWD
@@ -97,11 +99,16 @@ class Outbox:
                 run.broken = True
                 run.stop()
 
-    def _finish(self, run: Run, error: GatewayError | None) -> None:
-        error = error or (worker_lost() if run.broken else None)
-        rest, whole = (b"", b"") if error else (_encode(run.unsent), _encode(compact(run.events)))
+    def _finish(self, ended: list[tuple[Run, GatewayError | None]]) -> None:
         try:
-            leases.finish(self._store, run.lease, run.outcome(error), rest, whole)
+            leases.finish(self._store, [_ending(run, error) for run, error in ended])
         except StoreError as failure:
-            log.warning("could not end a job, so its lease will run out: %s", failure)
-        del self.runs[run.lease.holder]
+            log.warning("could not end %d jobs, so their leases will run out: %s", len(ended), failure)
+        for run, _ in ended:
+            del self.runs[run.lease.holder]
+
+
+def _ending(run: Run, error: GatewayError | None) -> leases.Ending:
+    if error or run.broken:
+        return leases.Ending(run.lease, run.outcome(error or worker_lost()))
+    return leases.Ending(run.lease, run.outcome(None), _encode(run.unsent), _encode(compact(run.events)))

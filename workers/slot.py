@@ -5,8 +5,6 @@ job. The leases in store/ do all three in the steps that schedule the job anyway
 """
 
 import logging
-import secrets
-import traceback
 from contextlib import suppress
 from typing import Any
 
@@ -15,46 +13,48 @@ from rq import Queue, SimpleWorker
 from rq.exceptions import DeserializationError
 from rq.job import Job
 
-from llm_server.errors import EngineError, GatewayError
+from llm_server.errors import EngineError, GatewayError, kind_and_place
 from llm_server.store import leases
 from llm_server.store.connection import Store, StoreError
 from llm_server.store.orders import VERSION, OrderSerializer
 from llm_server.store.queue import Failure
 from workers.health import Engine
+from workers.intake import Intake
 from workers.jobs import SlotJob
 from workers.outbox import Outbox
 from workers.run import Run, worker_lost
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 1  # how soon an idle slot notices that it should stop
 _OTHER_VERSION = Failure(503, "version_mismatch", "The web server and the worker are of different versions.")
 
 
 class SlotWorker(SimpleWorker):
-    def __init__(self, store: Store, engine: Engine, outbox: Outbox) -> None:
-        self._store = store.apart(timeout=POLL_SECONDS + 3)
+    should_run_maintenance_tasks = False
+
+    def __init__(self, store: Store, engine: Engine, intake: Intake, outbox: Outbox) -> None:
+        self._store = store
         self._engine = engine
+        self._intake = intake
         self._outbox = outbox
         super().__init__(
-            [engine.id], connection=self._store.redis, serializer=OrderSerializer, prepare_for_work=False
+            [engine.id], connection=store.redis, serializer=OrderSerializer, prepare_for_work=False
         )
         self.log = log.getChild("rq")
         self.log.setLevel(logging.WARNING)
 
-    def retire(self) -> None:
-        """Finish the job in hand and take no more."""
-        self._stop_requested = True
-
     def dequeue_job_and_maintain_ttl(
         self, timeout: int | None, max_idle_time: int | None = None
     ) -> tuple[Job, Queue] | None:
-        while not self._stop_requested:
-            try:
-                if job := self._take():
+        while claim := self._intake.next():
+            job = SlotJob(claim, self.connection)
+            with suppress(DeserializationError):
+                if (order := job.args[0]).version == VERSION:
+                    job.run = Run(order, claim.lease, self._engine, self._outbox.notify)
                     return job, self.queues[0]
-            except StoreError:
-                gevent.sleep(0.25)
+            outcome = leases.Outcome(0, 0, 0, str(claim.lease.hold), failure=_OTHER_VERSION, fault="worker")
+            with suppress(StoreError):  # its lease runs out instead
+                leases.finish(self._store, [leases.Ending(claim.lease, outcome)])
         return None
 
     def execute_job(self, job: Job, queue: Queue) -> None:
@@ -75,24 +75,6 @@ class SlotWorker(SimpleWorker):
         run.greenlet = None
         self._outbox.end(run, error)
 
-    def _take(self) -> SlotJob | None:
-        if not self._engine.reachable:  # another worker may reach it, and should get its jobs
-            gevent.sleep(0.05)
-            return None
-        taken = leases.take(self._store, self._engine.id, secrets.token_hex(8), POLL_SECONDS)
-        if not taken:
-            return None
-        lease, data = taken
-        job = SlotJob(lease.job, self.connection, OrderSerializer)
-        job.data = data
-        with suppress(DeserializationError):
-            if job.args[0].version == VERSION:
-                job.run = Run(job.args[0], lease, self._engine, self._outbox.notify)
-                return job
-        outcome = leases.Outcome(0, 0, 0, str(lease.hold), failure=_OTHER_VERSION, fault="worker")
-        leases.finish(self._store, lease, outcome, b"", b"")
-        return None
-
     def _perform(self, job: SlotJob) -> GatewayError | None:
         try:
             job.perform()
@@ -102,14 +84,9 @@ class SlotWorker(SimpleWorker):
                 self._engine.look_again()
             return error
         except Exception as error:
-            # An exception's text may quote a prompt, so only its kind and place are logged.
-            trace = "".join(traceback.format_tb(error.__traceback__))
-            log.error("job %s: unexpected %s\n%s", job.id, type(error).__name__, trace)
+            log.error("job %s: %s", job.id, kind_and_place(error))
             return GatewayError(500, "internal_error", "The worker failed. Its log has more.")
         return None
-
-    def teardown(self) -> None:
-        self._store.close()
 
     def _set_connection(self, connection: Any) -> Any:
         return connection  # RQ would raise its time limit to minutes
@@ -117,4 +94,4 @@ class SlotWorker(SimpleWorker):
     def _nothing(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    bootstrap = heartbeat = check_for_suspension = run_maintenance_tasks = _install_signal_handlers = _nothing
+    bootstrap = heartbeat = teardown = check_for_suspension = _install_signal_handlers = _nothing

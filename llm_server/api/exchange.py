@@ -25,6 +25,7 @@ T = TypeVar("T")
 log = logging.getLogger("llm_server.requests")
 
 ENVIRON_KEY = "llm_server.exchange"
+SMALL_BODY = 65536  # bytes that may be read before the key has been checked
 # SDKs insist on some key, so these stand for having none.
 NO_KEY = frozenset({"", "none", "empty", "anonymous", "not-needed", "no-key", "sk-no-key-required"})
 
@@ -68,7 +69,7 @@ class Exchange:
         method, secret, callers = self.environ["REQUEST_METHOD"], self.secret, self.pipeline.callers
         self._counted = method == "POST"
         self.pipeline.presence.check()
-        if self.caller:  # repeats.py has found it, and counted the request
+        if self.caller:  # repeats.py or regulars.py has found it, and sees to the counting
             caller = self.caller
         elif secret.lower() in NO_KEY:
             caller = self.caller = callers.by_address(self.address, count=self._counted)

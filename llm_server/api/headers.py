@@ -26,7 +26,6 @@ def standing(caller: Caller, reply: Reply | None, newcomer_wait_ms: int) -> Head
     if reply:
         admitted = reply.admitted
         ahead, wait_ms = admitted.ahead, admitted.wait_ms
-        token_debt = token_debt if admitted.token_debt is None else admitted.token_debt
         headers += [("x-cache", admitted.cache), ("x-trimmed-messages", str(reply.trimmed))]
     headers += [
         ("x-queue-position", str(ahead)),

@@ -14,7 +14,7 @@ from flask import Response
 from msgspec import Struct
 
 from llm_server.api.body import json_response
-from llm_server.api.exchange import ENVIRON_KEY, Exchange
+from llm_server.api.exchange import ENVIRON_KEY, SMALL_BODY, Exchange
 from llm_server.errors import GatewayError
 from llm_server.pipeline import Pipeline
 from llm_server.reply import Reply
@@ -24,7 +24,6 @@ from llm_server.store.connection import StoreError
 Render = Callable[[Reply], object]
 
 PATHS = frozenset({"/v1/chat/completions", "/v1/completions", "/v1/embeddings"})
-MOST_BYTES = 65536  # of a body that is read before its key has been checked
 MOST_REMEMBERED = 512
 _RENDER_KEY = "llm_server.render"
 
@@ -88,7 +87,7 @@ def _name_of(exchange: Exchange) -> bytes | None:
     environ = exchange.environ
     path = environ["PATH_INFO"]
     eligible = path in PATHS and environ["REQUEST_METHOD"] == "POST" and "HTTP_CACHE_CONTROL" not in environ
-    if eligible and 0 < exchange.length <= MOST_BYTES:
+    if eligible and 0 < exchange.length <= SMALL_BODY:
         with suppress(GatewayError):
             return hashlib.sha256(f"{path} {exchange.secret}\n".encode() + exchange.data()).digest()
     return None

@@ -1,17 +1,33 @@
 """Who is calling, and the limit on their requests: one step in Redis."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from llm_server.config import Config, TierConfig
 from llm_server.errors import GatewayError
 from llm_server.store.accounts import ANONYMOUS, Account, Accounts, KeyRecord, digest
 from llm_server.store.connection import Store
 
+MOST_REGULARS = 2048
+
 _decode_key = msgspec.json.Decoder(KeyRecord).decode
 _decode_account = msgspec.json.Decoder(Account).decode
+
+
+class Presumption(NamedTuple):
+    """What was true of a key when it was last seen. admit.lua checks it, and counts the request."""
+
+    digest: str
+    key: bytes  # its KeyRecord and Account, as stored
+    account: bytes
+    expires: int
+    requests_per_minute: int
+
+
+class WrongPresumptionError(Exception):
+    """The key or its account has changed, or it is at its limit. The request has not been counted."""
 
 
 class Caller(Struct):
@@ -21,6 +37,7 @@ class Caller(Struct):
     request_debt: float = 0  # how much of each limit for a minute is in use
     token_debt: int = 0
     over_limit: bool = False
+    presumption: Presumption | None = None  # until Redis has been asked about it
 
     @property
     def anonymous(self) -> bool:
@@ -51,6 +68,7 @@ class Callers:
     def __init__(self, store: Store, config: Config) -> None:
         self._store = store
         self._config = config
+        self._regulars: dict[str, Caller] = {}  # by digest, the least recently checked first
         self._rates = msgspec.json.encode(
             {
                 name: (tier.requests_per_minute or 0, tier.tokens_per_minute or 0)
@@ -59,7 +77,23 @@ class Callers:
         )
 
     def by_key(self, secret: str, *, count: bool) -> Caller:
-        return self._holder(self._store.run("enter", digest(secret), "", "", self._rates, int(count)))
+        self._regulars.pop(hashed := digest(secret), None)
+        row = self._store.run("enter", hashed, "", "", self._rates, int(count))
+        caller = self._holder(row)
+        assert caller.key
+        seen = Presumption(hashed, row[0], row[1], caller.key.expires, caller.tier.requests_per_minute or 0)
+        self._regulars[hashed] = structs.replace(caller, presumption=seen)
+        if len(self._regulars) > MOST_REGULARS:
+            del self._regulars[next(iter(self._regulars))]
+        return caller
+
+    def presume(self, secret: str) -> Caller | None:
+        """The caller as it last was, with no round trip, for as many requests as its limit then had room."""
+        regular = self._regulars.get(digest(secret))
+        if regular is None or regular.next_request_seconds:
+            return None
+        regular.request_debt += 1
+        return structs.replace(regular)
 
     def with_hit(self, secret: str, request: str, hit: KnownHit) -> tuple[Caller, bytes | None]:
         """Count a request, and give the entry's events too if the caller may still have them."""

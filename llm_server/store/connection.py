@@ -18,6 +18,7 @@ from llm_server.store.wire import Argument, Command, Wire
 StoreError = redis.RedisError
 
 TIMEOUT_SECONDS = 3.0
+LEASE_SECONDS = 8  # how long a lease lasts unless it is renewed
 
 # Read with the code, so that an upgrade in place cannot give a running process the next version's scripts.
 _LUA = {
@@ -84,7 +85,8 @@ class Store:
             seen.add(name)
             return re.sub(r"(?m)^--include (\w+)$", lambda match: expand(f"_{match[1]}"), _LUA[name])
 
-        return re.sub(r"\bK\.(\w+)", lambda match: f"'{getattr(self.names, match[1])}'", expand(script))
+        source = expand(script).replace("LEASE_SECONDS", str(LEASE_SECONDS))
+        return re.sub(r"\bK\.(\w+)", lambda match: f"'{getattr(self.names, match[1])}'", source)
 
 
 def connect(server: ServerConfig) -> Store:

@@ -11,8 +11,6 @@ from llm_server.store.connection import Store
 from llm_server.store.queue import Failure
 from llm_server.store.wire import Argument
 
-LEASE_SECONDS = 8  # as LEASE in lua/_base.lua
-
 
 class Hold(Struct, frozen=True):
     """What a slot's last job left in the engine's cache."""
@@ -43,6 +41,11 @@ class Lease(Struct, frozen=True):
     hold: Hold
 
 
+class Claim(Struct, frozen=True):
+    lease: Lease
+    data: bytes  # RQ's
+
+
 class Outcome(Struct, omit_defaults=True):
     prompt: int
     completion: int
@@ -56,6 +59,13 @@ class Outcome(Struct, omit_defaults=True):
     detail: str | None = None  # for the operator
 
 
+class Ending(Struct, frozen=True):
+    lease: Lease
+    outcome: Outcome
+    rest: bytes = b""  # the events not yet sent
+    whole: bytes = b""  # all of them
+
+
 class WorkerRecord(Struct, frozen=True):
     name: str
     host: str
@@ -65,11 +75,14 @@ class WorkerRecord(Struct, frozen=True):
     draining: bool
 
 
-def take(store: Store, backend: str, holder: str, seconds: int) -> tuple[Lease, bytes] | None:
-    """Wait for a job on a backend's RQ queue, and claim it. Returns its lease and RQ's data."""
+def take(store: Store, backend: str, attempt: str, most: int, seconds: int) -> list[Claim]:
+    """Wait for jobs on a backend's RQ queue, and claim them. `attempt` is a name that is never used again."""
     # The bell lets the wait and the claim share a round trip. BLMOVE would too, but a full Redis refuses it.
-    row = store.run("claim", backend, holder, after=("BLPOP", store.names.bell + backend, seconds))
-    return (Lease(row[0].decode(), holder, row[2], Hold.parse(row[3].decode())), row[1]) if row else None
+    rows = store.run("claim", backend, most, attempt, after=("BLPOP", store.names.bell + backend, seconds))
+    return [
+        Claim(Lease(job.decode(), f"{attempt}{number}", slot, Hold.parse(hold.decode())), data)
+        for number, (job, data, slot, hold) in enumerate(rows, 1)
+    ]
 
 
 def emit(store: Store, batches: Iterable[tuple[Lease, bytes]]) -> list[str]:
@@ -80,8 +93,11 @@ def emit(store: Store, batches: Iterable[tuple[Lease, bytes]]) -> list[str]:
     return [holder.decode() for holder in store.run("emit", *args)]
 
 
-def finish(store: Store, lease: Lease, outcome: Outcome, rest: bytes, whole: bytes) -> None:
-    store.run("finish", lease.job, lease.holder, msgspec.json.encode(outcome), rest, whole)
+def finish(store: Store, endings: Iterable[Ending]) -> None:
+    args: list[Argument] = []
+    for each in endings:
+        args += (each.lease.job, each.lease.holder, msgspec.json.encode(each.outcome), each.rest, each.whole)
+    store.run("finish", *args)
 
 
 def renew(store: Store, worker: WorkerRecord, leases: Iterable[Lease]) -> list[str]:

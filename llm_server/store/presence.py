@@ -11,9 +11,8 @@ from msgspec import Struct
 
 from llm_server.errors import GatewayError
 from llm_server.generation import EngineInfo
-from llm_server.store.connection import Store, StoreError, unavailable
+from llm_server.store.connection import LEASE_SECONDS, Store, StoreError, unavailable
 from llm_server.store.inbox import Inbox, Ticket
-from llm_server.store.leases import LEASE_SECONDS
 from llm_server.store.ledger import Entry
 from llm_server.store.queue import sweep
 from llm_server.store.routes import Route

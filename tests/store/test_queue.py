@@ -4,8 +4,9 @@ from collections import Counter
 import pytest
 
 from llm_server.errors import GatewayError
+from llm_server.store.admission import BATCH_PRIORITY, CacheBounds
 from llm_server.store.health import report_down
-from llm_server.store.queue import BATCH_PRIORITY, CacheBounds, Failure, cancel_account
+from llm_server.store.queue import Failure, cancel_account
 from tests.support.parts import wait_until
 from tests.support.scheduler import Scheduler
 

@@ -5,14 +5,16 @@ import secrets
 
 import msgspec
 
-from llm_server.config import ServerConfig
+from llm_server.config import ServerConfig, TierConfig
 from llm_server.generation import EngineInfo, Work
 from llm_server.store import leases
+from llm_server.store.accounts import Account
+from llm_server.store.admission import Admission, admit
+from llm_server.store.callers import Caller
 from llm_server.store.connection import connect
 from llm_server.store.health import report_up
 from llm_server.store.ledger import Entry
 from llm_server.store.orders import VERSION, Order
-from llm_server.store.queue import Admission, admit
 from tests.support.gateway import leftovers
 
 WEB = "0" * 16
@@ -43,7 +45,9 @@ class Scheduler:
         }  # fmt: skip
         admission = Admission(account=account, **usual | terms)
         order = Order(VERSION, Work(()), "m", account, "scope", (), admission.prompt)
-        admitted = admit(self.store, admission, order, WEB, stream=False)
+        admitted = admit(
+            self.store, admission, order, WEB, Caller(Account(account), TierConfig()), stream=False
+        )
         self.admissions[admission.id] = self.last = admission
         return admitted
 
@@ -52,14 +56,15 @@ class Scheduler:
         started = []
         for backend in self.slots:
             while self.redis.llen(self.names.queue + backend):
-                lease, _ = leases.take(self.store, backend, secrets.token_hex(8), 1)
-                started.append((lease, self.admissions[lease.job], backend))
+                claims = leases.take(self.store, backend, secrets.token_hex(8), 3, 1)
+                started += [(claim.lease, self.admissions[claim.lease.job], backend) for claim in claims]
         return started
 
     def finish(self, lease, hold="", **outcome):
         job = self.admissions[lease.job]
         usual = {"prompt": job.prompt, "completion": job.output, "cached": 0}
-        leases.finish(self.store, lease, leases.Outcome(hold=hold, **usual | outcome), b"[]", b"[]")
+        ending = leases.Ending(lease, leases.Outcome(hold=hold, **usual | outcome), b"[]", b"[]")
+        leases.finish(self.store, [ending])
 
     def serve(self, count=None):
         """Run jobs one after another until none is left, or `count` have run. Returns their admissions."""

@@ -17,6 +17,7 @@ from llm_server.api.openai.completions import (
 )
 from llm_server.api.openai.embeddings import EmbeddingBody, embedding_reply, embedding_request
 from llm_server.api.openai.models import model_entry, model_list
+from llm_server.api.regulars import presuming
 from llm_server.api.repeats import whole_reply
 from llm_server.terms import check_messages
 
@@ -24,6 +25,7 @@ blueprint = Blueprint("openai", __name__, url_prefix="/v1")
 
 
 @blueprint.post("/chat/completions")
+@presuming
 def chat() -> Response:
     exchange = current()
     exchange.authenticate()
@@ -36,6 +38,7 @@ def chat() -> Response:
 
 
 @blueprint.post("/completions")
+@presuming
 def completions() -> Response:
     exchange = current()
     exchange.authenticate()
@@ -47,6 +50,7 @@ def completions() -> Response:
 
 
 @blueprint.post("/embeddings")
+@presuming
 def embeddings() -> Response:
     exchange = current()
     exchange.authenticate()

@@ -2,6 +2,4 @@
 local call = redis.call
 local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-
--- How long a lease lasts unless it is renewed. LEASE_SECONDS in leases.py is the same.
-local LEASE = 8000
+local LEASE = LEASE_SECONDS * 1000 -- the figure comes from connection.py

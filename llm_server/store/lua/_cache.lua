@@ -1,13 +1,15 @@
 -- The response cache: bounded in entries, bytes and age, evicting the least recently used.
 --include ledger
+-- Returns the bytes that it freed.
 local function forget(entry)
   local size = call('HGET', K.cache_sizes, entry)
-  if not size then return end
+  if not size then return 0 end
   call('DEL', K.cached .. entry)
   call('ZREM', K.cache_used, entry)
   call('ZREM', K.cache_expiry, entry)
   call('HDEL', K.cache_sizes, entry)
   if call('HINCRBY', K.cache_sizes, 'total', -size) == 0 then call('DEL', K.cache_sizes) end
+  return size
 end
 
 local function touch(entry) call('ZADD', K.cache_used, now + clock[2] % 1000 / 1000, entry) end
@@ -33,10 +35,9 @@ local function remember(job, events, outcome)
   call('PEXPIRE', K.cached .. entry, bounds.ttl)
   call('ZADD', K.cache_expiry, now + bounds.ttl, entry)
   call('HSET', K.cache_sizes, entry, #events)
-  call('HINCRBY', K.cache_sizes, 'total', #events)
   touch(entry)
-  while call('ZCARD', K.cache_used) > bounds.max_entries
-    or tonumber(call('HGET', K.cache_sizes, 'total')) > bounds.max_bytes do
-    forget(call('ZRANGE', K.cache_used, 0, 0)[1])
+  local bytes, entries = call('HINCRBY', K.cache_sizes, 'total', #events), call('ZCARD', K.cache_used)
+  while entries > bounds.max_entries or bytes > bounds.max_bytes do
+    bytes, entries = bytes - forget(call('ZRANGE', K.cache_used, 0, 0)[1]), entries - 1
   end
 end

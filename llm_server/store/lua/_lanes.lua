@@ -18,10 +18,13 @@ local function rank_of(job) return job.pool .. '|' .. job.priority end
 local function line_of(job) return rank_of(job) .. '|' .. job.model .. '|' .. job.unfit end
 local function lane_of(line, account) return K.lane .. line .. '|' .. account end
 
+local line_names -- read once, and again after a line has opened or closed
+
 -- The lines with jobs in a pool, or in all, highest priority first.
 local function lines_in(pool)
   local lines = {}
-  for _, name in ipairs(call('ZREVRANGE', K.lines, 0, -1)) do
+  line_names = line_names or call('ZREVRANGE', K.lines, 0, -1)
+  for _, name in ipairs(line_names) do
     local its_pool, priority, model, unfit = string.match(name, '^(.-)|(.-)|(.-)|(.*)$')
     if not pool or its_pool == pool then
       lines[#lines + 1] = { name = name, pool = its_pool, priority = tonumber(priority), model = model, unfit = unfit }
@@ -56,7 +59,7 @@ local function count_waiting(job, step)
   end
 end
 
--- The account's counter as it starts to wait or run: being idle earns no credit.
+-- The account's counter as it starts to wait or run: being idle earns no credit. And whether it moved.
 local function lift(job)
   local rank, load = rank_of(job), K.load .. job.account
   local row = call('HMGET', load, 'counter|' .. rank, 'queued|' .. rank)
@@ -68,6 +71,7 @@ local function lift(job)
       counter = entry + 0.001
       call('HSET', K.pool .. job.pool, 'floor|' .. job.priority, counter)
       call('HSET', load, 'counter|' .. rank, counter)
+      return counter, true
     end
   end
   return counter
@@ -76,7 +80,7 @@ end
 local function enqueue(job)
   local line, counter = line_of(job), lift(job)
   call('HINCRBY', K.load .. job.account, 'queued|' .. rank_of(job), 1)
-  call('ZADD', K.lines, job.priority, line)
+  if call('ZADD', K.lines, job.priority, line) == 1 then line_names = nil end
   call('ZADD', K.line .. line, counter, job.account)
   call('ZADD', lane_of(line, job.account), job.arrival, job.id)
   call('ZADD', K.waiting, job.deadline or '+inf', job.id)
@@ -97,6 +101,7 @@ local function dequeue(job)
     if call('EXISTS', K.line .. line) == 0 then
       call('ZREM', K.lines, line)
       call('HDEL', K.outages, line)
+      line_names = nil
     end
   end
 end
@@ -116,5 +121,6 @@ end
 
 local function count_job(job, step)
   local load = K.load .. job.account
-  if call('HINCRBY', load, 'jobs', step) == 0 then call('PEXPIRE', load, IDLE) else call('PERSIST', load) end
+  local jobs = call('HINCRBY', load, 'jobs', step)
+  if jobs == 0 then call('PEXPIRE', load, IDLE) elseif jobs == step then call('PERSIST', load) end
 end

@@ -25,7 +25,7 @@ local function free_slots(backends, short)
     if oldest[1] then
       local free = call('ZRANGE', K.free .. backend, short and -8 or -SCAN, -1)
       free[1] = oldest[1]
-      local busy = call('HLEN', K.busy .. backend)
+      local busy = #backends > 1 and call('HLEN', K.busy .. backend) or 0
       local load = busy > 0 and busy / (busy + call('ZCARD', K.free .. backend)) or 0
       for i, hold in ipairs(call('HMGET', K.holds .. backend, unpack(free))) do
         slots[#slots + 1] = {

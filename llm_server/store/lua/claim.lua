@@ -1,12 +1,15 @@
 #!lua flags=allow-oom
--- A worker takes the next job from a backend's RQ queue.
--- ARGV: the backend; a name for this attempt, which every later step must give.
--- Result: nil if there is none, else {the job, RQ's job data, slot, what the slot holds}.
+-- A worker takes the next jobs from a backend's RQ queue, having waited for one ring of its bell.
+-- ARGV: the backend; how many at most; a name for this attempt, which every later step must give.
+-- Result: for each, {the job, RQ's job data, slot, what the slot holds}.
 --include base
-local backend, holder = ARGV[1], ARGV[2]
-local id = call('LPOP', K.queue .. backend)
-if not id then return nil end
-local row = call('HMGET', K.job .. id, 'data', 'slot')
-call('HSET', K.job .. id, 'holder', holder)
-call('ZADD', K.leases, now + LEASE, id)
-return { id, row[1], tonumber(row[2]), call('HGET', K.holds .. backend, row[2]) or '' }
+local backend, most, holder = ARGV[1], tonumber(ARGV[2]), ARGV[3]
+local jobs = call('LPOP', K.queue .. backend, most) or {}
+if #jobs > 1 then call('LPOP', K.bell .. backend, #jobs - 1) end
+for i, id in ipairs(jobs) do
+  local row = call('HMGET', K.job .. id, 'data', 'slot')
+  call('HSET', K.job .. id, 'holder', holder .. i)
+  call('ZADD', K.leases, now + LEASE, id)
+  jobs[i] = { id, row[1], tonumber(row[2]), call('HGET', K.holds .. backend, row[2]) or '' }
+end
+return jobs

@@ -10,7 +10,7 @@ for i = 1, #ARGV, 3 do
   if row[1] ~= holder or row[2] then
     stop[#stop + 1] = holder
   else
-    if row[3] then call('RPUSH', K.log .. id, events) end
+    if row[3] == '1' then call('RPUSH', K.log .. id, events) end
     local waiters, sent = call('HGETALL', K.waiters .. id), false
     for j = 1, #waiters, 2 do
       if streams(waiters[j + 1]) then

@@ -18,13 +18,12 @@ if digest ~= '' then
   counts = counts and (key.expires == 0 or key.expires * 1000 > now)
 end
 
-local limits, events = tiers[tier] or { 0, 0 }, false
-local requests = debt(account, 'requests', limits[1])
-local allowed = not counts or limits[1] == 0 or requests + 1 <= limits[1]
-if counts and allowed then
-  requests = requests + 1
-  owe(account, 'requests', limits[1], requests)
-  if ARGV[9] == account_json then events = replay(ARGV[6], account, key.id, ARGV[7], ARGV[8]) end
+local rates, limits, events = tiers[tier] or { 0, 0 }, limits_of(account), false
+local allowed, requests = true, debt(limits, 'requests', rates[1])
+if counts then
+  allowed, requests = count_request(limits, rates[1])
+  save_limits(limits)
+  if allowed and ARGV[9] == account_json then events = replay(ARGV[6], account, key.id, ARGV[7], ARGV[8]) end
 end
-local tokens = math.ceil(debt(account, 'tokens', limits[2]))
+local tokens = math.ceil(debt(limits, 'tokens', rates[2]))
 return { key_json, account_json, now, allowed and 1 or 0, tostring(requests), tokens, events }

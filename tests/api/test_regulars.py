@@ -1,0 +1,50 @@
+"""From its second request on, a key is checked in the step that admits it. Nobody may be able to tell."""
+
+import time
+
+from tests.support.parts import wait_until
+
+
+def regular(gateway, *name, **settings):
+    key = gateway.new_key(*name, **settings)
+    assert gateway.chat(key=key).ok
+    return key
+
+
+def test_regular_costs_no_step_of_its_own(start_gateway):
+    gateway = start_gateway()
+    key, prefix = regular(gateway), gateway.config.server.redis_prefix
+    with gateway.store.redis.monitor() as monitor:
+        assert gateway.chat(key=key).ok
+        gateway.store.redis.get(f"{prefix}end")
+        commands = list(iter(lambda: monitor.next_command()["command"], f"GET {prefix}end"))
+    assert [each.split()[0] for each in commands if f" {prefix}key:" in each] == ["MGET"]
+
+
+def test_revoked_or_expired_key_gets_a_401_whatever_it_sends(gateway):
+    for fields in ({}, {"n": -1}, {"model": "other"}):
+        gateway.accounts.revoke(key := regular(gateway))
+        reply = gateway.chat(key=key, **fields)
+        assert (reply.status_code, "x-ratelimit-reset-requests" in reply.headers) == (401, False)
+    key = regular(gateway, expires=(expires := int(time.time()) + 2))
+    wait_until(lambda: time.time() > expires)
+    assert "expired" in gateway.chat(key=key).json()["error"]["message"]
+
+
+def test_change_to_the_account_counts_at_once_both_ways(gateway):
+    key = regular(gateway, "changing")
+    gateway.accounts.update("changing", models=["another"])
+    assert gateway.chat(key=key).status_code == 404
+    gateway.accounts.update("changing", models=["chat"])
+    assert gateway.chat(key=key).ok
+
+
+def test_each_request_counts_once_across_keys_whether_it_is_good_or_bad(start_gateway):
+    gateway = start_gateway(tiers={"six": {"requests_per_minute": 6}})
+    one, two = (regular(gateway, "shared", tier="six") for _ in range(2))
+    replies = [gateway.chat(key=key, n=n) for key, n in ((one, 1), (two, -1), (one, 1), (two, 1), (one, 1))]
+    assert [reply.status_code for reply in replies] == [200, 400, 200, 200, 429]
+    assert [reply.headers["x-ratelimit-remaining-requests"] for reply in replies] == list("32100")
+    assert gateway.chat(key=two, n=-1).status_code == 429
+    assert len(gateway.engine.requests) == 5
+    gateway.wait_idle()

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
@@ -80,24 +80,27 @@ def update(load: Load, name: str, tier: str | None, models: str | None) -> None:
 def list_keys(load: Load, as_json: bool) -> None:
     """Show every key, without its secret."""
     with _accounts(as_served(load())) as accounts:
-        rows = [
-            (
-                key.id,
-                account.name,
-                key.role,
-                account.tier,
-                ",".join(account.models) or "*",
-                key.hint,
-                _date(key.created),
-                _date(key.expires) if key.expires else "never",
-            )
+        rows: list[dict[str, Any]] = [
+            {
+                "id": key.id,
+                "account": account.name,
+                "role": key.role,
+                "tier": account.tier,
+                "models": account.models,
+                "hint": key.hint,
+                "created": key.created,
+                "expires": key.expires or None,
+            }
             for key, account in accounts.list()
         ]
-    columns = ("id", "account", "role", "tier", "models", "hint", "created", "expires")
     if as_json:
-        click.echo(msgspec.json.encode([dict(zip(columns, row, strict=True)) for row in rows]))
-    else:
-        print_table([column.upper() for column in columns], rows)
+        click.echo(msgspec.json.encode(rows))
+        return
+    for row in rows:
+        row["models"], row["created"] = ",".join(row["models"]) or "*", _date(row["created"])
+        row["expires"] = _date(row["expires"]) if row["expires"] else "never"
+    columns = ("ID", "ACCOUNT", "ROLE", "TIER", "MODELS", "HINT", "CREATED", "EXPIRES")
+    print_table(columns, [[*row.values()] for row in rows])
 
 
 @keys.command()

@@ -43,19 +43,20 @@ def test_create_prints_only_the_key_and_list_never_shows_it(keys):
     keys("create", "ops", "--admin")
     keys("create", "watch", "--admin", "--read-only")
     assert listed(keys, "account", "role", "tier", "models", "expires") == [
-        ("ann", "user", "gold", "chat,code", "2999-01-31T00:00:00Z"),
-        ("ops", "admin", "default", "*", "never"),
-        ("watch", "read-only", "default", "*", "never"),
+        ("ann", "user", "gold", ["chat", "code"], datetime(2999, 1, 31, tzinfo=UTC).timestamp()),
+        ("ops", "admin", "default", [], None),
+        ("watch", "read-only", "default", [], None),
     ]
-    assert "ann" in keys("list") and printed.strip() not in keys("list")
+    assert re.search(r"ann +user +gold +chat,code .* 2999-01-31T00:00:00Z", table := keys("list"))
+    assert "never" in table and printed.strip() not in table
 
 
 def test_update_changes_only_what_it_is_given(keys):
     keys("create", "ann", "--models", "code")
     keys("update", "ann", "--tier", "gold")
-    assert listed(keys, "tier", "models") == [("gold", "code")]
+    assert listed(keys, "tier", "models") == [("gold", ["code"])]
     keys("update", "ann", "--models", "*")
-    assert listed(keys, "tier", "models") == [("gold", "*")]
+    assert listed(keys, "tier", "models") == [("gold", [])]
 
 
 def test_revoke_keeps_the_account_and_purge_does_not(keys):

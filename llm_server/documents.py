@@ -67,12 +67,12 @@ def opening_of(cache: DocumentCache, model: Model, config: CacheConfig) -> Openi
 def infos_for(request: Request, model: Model) -> list[EngineInfo]:
     """The model's engines, as this request's prompt is to be written for them."""
     if request.document_cache and request.toolset:
-        return [without_native_tools(info) for info in model.infos]
+        return [_without_native_tools(info) for info in model.infos]
     return model.infos
 
 
 @functools.lru_cache(maxsize=64)
-def without_native_tools(info: EngineInfo) -> EngineInfo:
+def _without_native_tools(info: EngineInfo) -> EngineInfo:
     """A template may write tools before the system text. Described tools come after the documents."""
     return structs.replace(info, has_tools=False)
 

@@ -59,6 +59,14 @@ def invalid(message: str, param: str | None = None, code: str = "invalid_value")
     return GatewayError(400, code, message, param=param)
 
 
+def missing(param: str) -> GatewayError:
+    return invalid(f"'{param}' is required.", param, "missing_required_parameter")
+
+
+def account_deleted() -> GatewayError:
+    return GatewayError(401, "invalid_api_key", "The account has been deleted.")
+
+
 def unsupported(param: str, why: str) -> GatewayError:
     return GatewayError(400, "unsupported_parameter", f"'{param}' cannot be honoured: {why}.", param=param)
 

@@ -1,5 +1,6 @@
 """The shared vocabulary: what a dialect asks for, what an engine is sent, and what comes back."""
 
+import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -321,3 +322,7 @@ def collect(events: Iterable[Event]) -> Result:
         arguments = "".join([part.arguments for part in parts])
         choices[number].tool_calls.append(ToolCall(parts[0].id, parts[0].name, arguments))
     return Result([choices[number] for number in sorted(choices)], usage)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + os.urandom(12).hex()

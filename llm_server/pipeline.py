@@ -6,7 +6,7 @@ from msgspec import structs
 
 from llm_server.catalog import Catalog, Model
 from llm_server.config import Config
-from llm_server.documents import Opening, opening_of, with_documents, without_native_tools
+from llm_server.documents import Opening, infos_for, opening_of, with_documents
 from llm_server.errors import GatewayError, unsupported
 from llm_server.generation import Request
 from llm_server.prompt.counting import Tokenizer
@@ -69,9 +69,7 @@ class Pipeline:
             request,
             model.config,
             self.config.cache,
-            [*map(without_native_tools, model.infos)]
-            if request.document_cache and request.toolset
-            else model.infos,
+            infos_for(request, model),
             max_output=caller.tier.max_output_tokens,
             count=model.counter,
             tokenizer=self.tokenizer,

@@ -1,7 +1,6 @@
 """The terms on which a request runs: what it may reuse, what it reserves, and its priority."""
 
 import hashlib
-import secrets
 
 import msgspec
 from msgspec import Struct
@@ -10,7 +9,7 @@ from llm_server.catalog import Model
 from llm_server.config import DAY, Config, LimitsConfig
 from llm_server.documents import Opening
 from llm_server.errors import invalid
-from llm_server.generation import Request, Work
+from llm_server.generation import Request, Work, new_id
 from llm_server.prompt.prefixes import prefixes
 from llm_server.prompt.prepare import Prepared
 from llm_server.store.admission import BATCH_PRIORITY, Admission, CacheBounds
@@ -25,7 +24,7 @@ _canonical = msgspec.json.Encoder(order="deterministic").encode
 
 
 def new_request_id() -> str:
-    return f"req_{secrets.token_hex(12)}"
+    return new_id("req_")
 
 
 class Delivery(Struct, frozen=True):
@@ -85,7 +84,7 @@ def terms_of(
             *filter(None, (USUAL_REPLY_TOKENS, per_minute // 4, (tier.tokens_per_day or 0) // 4)),
         )
     admission = Admission(
-        id=secrets.token_hex(10),
+        id=new_id(""),
         request=delivery.request_id,
         account=caller.account.name,
         key=caller.key.id if caller.key else "",

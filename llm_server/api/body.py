@@ -7,8 +7,8 @@ from typing import TypeVar
 import msgspec
 from flask import Response
 
-from llm_server.errors import GatewayError, invalid
-from llm_server.prompt.pacing import give_way
+from llm_server.errors import GatewayError, invalid, missing
+from llm_server.pacing import give_way
 
 T = TypeVar("T")
 
@@ -36,9 +36,8 @@ def misfit(error: msgspec.ValidationError, under: str = "") -> GatewayError:
     text = str(error).replace(" - at `key` in ", " as a key - at ").replace("[...]", "")
     problem, _, where = text.partition(" - at `$")
     param = (under + where.partition("`")[0]).strip(".")
-    if missing := re.fullmatch(r"Object missing required field `(.*)`", problem):
-        param = f"{param}.{missing[1]}".strip(".")
-        return invalid(f"'{param}' is required.", param, "missing_required_parameter")
+    if absent := re.fullmatch(r"Object missing required field `(.*)`", problem):
+        return missing(f"{param}.{absent[1]}".strip("."))
     return invalid(f"'{param or 'body'}' is not valid: {problem[:300]}.", param or None)
 
 

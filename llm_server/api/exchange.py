@@ -64,6 +64,12 @@ class Exchange:
     def address(self) -> str:
         return client_address(self.environ, self.pipeline.config.auth.trusted_proxies)
 
+    @property
+    def cache_use(self) -> tuple[bool, bool]:
+        """Whether the response cache may be read, and whether written."""
+        directives = self.environ.get("HTTP_CACHE_CONTROL", "").lower()
+        return "no-cache" not in directives, "no-store" not in directives
+
     def authenticate(self, *, stores: bool = False) -> Caller:
         """Find the caller, and count a POST against its limit. `stores`: the route needs an account."""
         method, secret, callers = self.environ["REQUEST_METHOD"], self.secret, self.pipeline.callers
@@ -100,10 +106,7 @@ class Exchange:
         A `detached` one may wait a long time, and closing it is left to the caller.
         """
         assert self.caller, "authenticate comes first"
-        directives = self.environ.get("HTTP_CACHE_CONTROL", "").lower()
-        delivery = Delivery(self.id, stream, "no-cache" not in directives, "no-store" not in directives)
-        if detached:
-            delivery = msgspec.structs.replace(delivery, patient=True)
+        delivery = Delivery(self.id, stream, *self.cache_use, patient=detached)
         self.reply, self._detached = self.pipeline.submit(request, self.caller, delivery), detached
         client = self.environ.get("gunicorn.socket")
         if client and not detached and self.reply.admitted.cache != "hit":

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from llm_server.backends import failures
 from llm_server.backends.contract import StreamedError
-from llm_server.backends.openai_reply import TokenOdds, call_id, finish_reason
+from llm_server.backends.openai_reply import TokenOdds, finish_reason
 from llm_server.errors import invalid
 from llm_server.generation import (
     Call,
@@ -21,6 +21,7 @@ from llm_server.generation import (
     ToolCall,
     ToolCallPart,
     Usage,
+    new_id,
 )
 
 
@@ -99,7 +100,7 @@ def read_lines(call: Call, stream: Iterator[bytes]) -> Iterator[Event]:
             )
         for made in said.tool_calls or ():
             arguments = msgspec.json.encode(made.function.arguments or {}).decode()
-            yield ToolCallPart(calls, arguments, made.id or call_id(), made.function.name)
+            yield ToolCallPart(calls, arguments, made.id or new_id("call_"), made.function.name)
             calls += 1
         if line.done:
             if line.done_reason == "load":

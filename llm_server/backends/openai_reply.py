@@ -1,7 +1,6 @@
 """Reads OpenAI's chunks and embeddings, which llama.cpp and vLLM send too."""
 
 import base64
-import secrets
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +21,9 @@ from llm_server.generation import (
     Text,
     ToolCallPart,
     Usage,
+    new_id,
 )
+from llm_server.prompt.counting import bounds
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -125,7 +126,9 @@ class _Calls:
             raise failures.malformed("the engine began a tool call with no name")
         self._open[delta.index] = (self.count, delta.id or "")
         self.count += 1
-        return ToolCallPart(self.count - 1, function.arguments or "", delta.id or call_id(), function.name)
+        return ToolCallPart(
+            self.count - 1, function.arguments or "", delta.id or new_id("call_"), function.name
+        )
 
 
 class Tally:
@@ -146,7 +149,8 @@ class Tally:
             return Usage(reported.prompt_tokens, reported.completion_tokens or 0, cached)
         if timings:
             return Usage(cached + timings.prompt_n, timings.predicted_n, cached)
-        return Usage(_rough_count(self.call), self.pieces)
+        # The server reports no usage, and a prompt that cost nothing would escape the token limits.
+        return Usage(bounds(self.call)[0], self.pieces)
 
 
 def read_chunks(tally: Tally, stream: Iterator[bytes]) -> Iterator[Event]:
@@ -198,13 +202,6 @@ def finish_reason(reason: str, called: bool) -> FinishReason:
     raise failures.cut_off(f"the engine ended the reply with the reason {reason[:40]!r}")
 
 
-def _rough_count(call: Call) -> int:
-    """For a server that reports no usage: a prompt that cost nothing would escape the token limits."""
-    if not isinstance(call.prompt, str):
-        return len(call.prompt)
-    return (len(call.prompt.encode()) + sum(len(m.text.encode()) + 16 for m in call.messages)) // 4 + 1
-
-
 class _Vector(Struct):
     embedding: str | list[float]
 
@@ -229,7 +226,3 @@ def packed(vector: str | list[float]) -> bytes:
     if not data or len(data) % 4:
         raise failures.malformed("the engine sent an embedding that is empty or not float32")
     return data
-
-
-def call_id() -> str:
-    return f"call_{secrets.token_hex(12)}"

@@ -1,9 +1,10 @@
 """What keeps a user's pattern, schema or grammar from holding up a process or filling its memory."""
 
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
+
+from llm_server.pacing import give_way
 
 MAX_SOURCE = 1_000_000  # characters of a schema, a grammar, the choices or all tools together
 MAX_PATTERN = 50_000  # characters
@@ -11,7 +12,6 @@ MAX_DEPTH = 64  # of groups or schemas inside one another
 MAX_STATES = 10_000  # of one pattern, about one for each character that it counts
 MAX_STEPS = 1_000_000  # of one translation or check, and more for a long input; each takes about 1 us
 _STEPS_PER_TURN = 2_000
-_MOMENT = 1e-6  # seconds; a sleep of 0 would not poll the sockets
 
 T = TypeVar("T")
 
@@ -47,13 +47,13 @@ class Budget:
         """Under gevent, other users' streams run after each turn, however many budgets want one."""
         Budget._turns += 1
         if self._crowded:
-            time.sleep(_MOMENT)  # to the back of the line
+            give_way()  # to the back of the line
         seen = Budget._turns
         self._crowded = False
-        time.sleep(_MOMENT)
+        give_way()
         while seen != Budget._turns:
             seen, self._crowded = Budget._turns, True
-            time.sleep(_MOMENT)
+            give_way()
         Budget._turns += 1  # at both ends of a turn, since a budget's first has no start and its last no end
 
 

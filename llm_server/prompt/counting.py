@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from llm_server.generation import Call
-from llm_server.prompt.pacing import give_way
+from llm_server.pacing import give_way
 
 if TYPE_CHECKING:
     from tiktoken import Encoding

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from llm_server.generation import Message, Tool, ToolCall, Toolset
-from llm_server.prompt.pacing import give_way
+from llm_server.pacing import give_way
 
 BREAK = "\u200b"
 

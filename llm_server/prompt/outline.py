@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from llm_server.generation import Message
+from llm_server.pacing import give_way
 from llm_server.prompt.counting import IMAGE_TOKENS, MESSAGE_TOKENS, byte_length
-from llm_server.prompt.pacing import give_way
 
 _BATCH = 4096  # messages read between two chances for other greenlets to run
 

@@ -2,13 +2,12 @@
 
 import json
 import re
-import secrets
 from collections.abc import Iterator
 
 from llm_server.constraints import verify
 from llm_server.constraints.envelope import ANSWER, CALLS, answer_kind
 from llm_server.errors import GatewayError
-from llm_server.generation import Constraint, Event, Finish, Logprob, Text, ToolCallPart, compact
+from llm_server.generation import Constraint, Event, Finish, Logprob, Text, ToolCallPart, compact, new_id
 
 # Whole characters only: an escape, or a surrogate pair, that is still arriving waits for the next piece.
 _IN_STRING = re.compile(
@@ -77,7 +76,7 @@ class _Reader:
             raise _broken()
         self._named = True
         self.calls += 1
-        return [ToolCallPart(self.calls - 1, "".join(self._early), f"call_{secrets.token_hex(12)}", string)]
+        return [ToolCallPart(self.calls - 1, "".join(self._early), new_id("call_"), string)]
 
     def _between(self, token: str) -> list[Event]:
         if not self._path:

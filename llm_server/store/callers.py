@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from llm_server.config import Config, TierConfig
-from llm_server.errors import GatewayError
+from llm_server.errors import GatewayError, account_deleted
 from llm_server.store.accounts import ANONYMOUS, Account, Accounts, KeyRecord, digest
 from llm_server.store.connection import Store
 
@@ -113,14 +113,14 @@ class Callers:
         """For work that goes on after its request has been answered."""
         account = Accounts(self._store).account(name)
         if account is None:
-            raise GatewayError(401, "invalid_api_key", "The account has been deleted.")
+            raise account_deleted()
         return Caller(account, self._tier(account))
 
     def _holder(self, row: Any) -> Caller:
         if row is None:
             raise GatewayError(401, "invalid_api_key", "The API key is wrong, or has been revoked.")
         key, account = _decode_key(row[0]), _decode_account(row[1])
-        if 0 < key.expires * 1000 <= row[2]:
+        if key.expired(row[2] / 1000):
             raise GatewayError(401, "invalid_api_key", "The API key has expired.")
         return Caller(account, self._tier(account), key, float(row[4]), row[5], not row[3])
 

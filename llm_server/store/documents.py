@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct, field
 
 from llm_server.config import StorageConfig
-from llm_server.errors import GatewayError, not_found
+from llm_server.errors import GatewayError, account_deleted, not_found
 from llm_server.store.connection import Store, StoreError
 from llm_server.store.records import newer_format
 from llm_server.store.states import erase_document_states
@@ -134,7 +134,7 @@ class DocumentCaches:
             self.get(summary.name)
             raise _busy(summary.name)
         if problem == b"account":
-            raise GatewayError(401, "invalid_api_key", "The account has been deleted.")
+            raise account_deleted()
         if problem == b"caches":
             raise _over_quota(f"has {figure} document caches, and its quota (max_document_caches) is {most}")
         if problem == b"bytes":

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from llm_server.prompt.pacing import give_way
+from llm_server.pacing import give_way
 from llm_server.store.connection import Store
 from llm_server.store.folding import Span
 from llm_server.store.tally import BOUNDS, LEFT, SAVERS, Counters

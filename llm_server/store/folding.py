@@ -12,7 +12,7 @@ from collections import defaultdict
 import msgspec
 from msgspec import Struct, structs
 
-from llm_server.prompt.pacing import give_way
+from llm_server.pacing import give_way
 from llm_server.store.accounts import ANONYMOUS
 from llm_server.store.connection import Store
 from llm_server.store.ledger import Entry

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from llm_server.config import Config
-from llm_server.errors import GatewayError
+from llm_server.errors import GatewayError, account_deleted
 from llm_server.store import disk
 from llm_server.store.connection import Store
 
@@ -77,7 +77,7 @@ class Records:
         if outcome == b"lease":
             raise LeaseLost
         if outcome == b"account":
-            raise GatewayError(401, "invalid_api_key", "The account has been deleted.")
+            raise account_deleted()
         return outcome.decode()
 
     def get(self, account: str, id: str, *fields: str) -> list[bytes] | None:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import structs
 
 from llm_server.config import DAY, Config
-from llm_server.prompt.pacing import give_way
+from llm_server.pacing import give_way
 from llm_server.store.connection import Store
 from llm_server.store.folding import RECENT_MS, VERSION, fold
 from llm_server.store.ledger import Entry

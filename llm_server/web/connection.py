@@ -68,7 +68,7 @@ class Connections:
     def _run_app(self, request: Request, client: socket.socket) -> bool:
         started: list[Any] = []
         environ = request.environ
-        body = self._app(environ, lambda *response: started.extend(response))  # type: ignore[arg-type,return-value]
+        body = self._app(environ, lambda *response: started.extend(response))  # type: ignore[arg-type]
         try:
             status, headers = started[:2]
             if environ["REQUEST_METHOD"] == "HEAD" or status.startswith(("204", "304")):

@@ -86,6 +86,9 @@ def test_cookie_is_closed_to_scripts_and_other_sites_and_is_not_stored(gateway, 
     over_tls = attempt(gateway, admin.key, headers={"origin": "https://llm.example"})
     assert "Secure" in over_tls.headers["set-cookie"]
     assert "access-control-allow-origin" not in over_tls.headers
+    assert (
+        "Secure" in attempt(gateway, admin.key, headers={"x-forwarded-proto": "https"}).headers["set-cookie"]
+    )
 
 
 def test_form_of_another_site_cannot_sign_in(gateway, admin):

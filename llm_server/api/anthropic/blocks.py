@@ -7,10 +7,11 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from llm_server.api.fields.content import image_of, joined
-from llm_server.api.fields.reading import missing, paced
-from llm_server.errors import invalid, unsupported
+from llm_server.api.fields.content import image_of
+from llm_server.api.fields.reading import paced
+from llm_server.errors import invalid, missing, unsupported
 from llm_server.generation import Image, Message, Role, ToolCall
+from llm_server.prompt.turns import joined
 
 # Claude Code opens its system prompt with this line, which differs between requests and so would
 # keep the engine from reusing any of the prompt.

@@ -1,13 +1,23 @@
 """A reply and an error as Anthropic writes them, whole and streamed."""
 
-import secrets
 from typing import Any
 
 import msgspec
 from msgspec.json import encode
 
 from llm_server.errors import CONTEXT_EXCEEDED, GatewayError
-from llm_server.generation import Done, Event, Finish, Reasoning, Result, Text, ToolCall, ToolCallPart, Usage
+from llm_server.generation import (
+    Done,
+    Event,
+    Finish,
+    Reasoning,
+    Result,
+    Text,
+    ToolCall,
+    ToolCallPart,
+    Usage,
+    new_id,
+)
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -107,7 +117,7 @@ def _frame(name: str, **fields: object) -> bytes:
 
 def _empty_message(model: str) -> dict[str, Any]:
     return {
-        "id": f"msg_{secrets.token_hex(12)}",
+        "id": new_id("msg_"),
         "type": "message",
         "role": "assistant",
         "model": model,

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from llm_server.api.anthropic.blocks import Content, Turn, marks_cache, messages_of, system_messages
 from llm_server.api.fields.forms import ANY_OBJECT, json_form, one_constraint, toolset_of
-from llm_server.api.fields.reading import Refused, missing
+from llm_server.api.fields.reading import Refused
 from llm_server.api.fields.sampling import SamplerFields, sampling_of, stops_of, token_limit
-from llm_server.errors import unsupported
+from llm_server.errors import missing, unsupported
 from llm_server.generation import Constraint, Request, Tool, Toolset
 
 _HOSTED = "this server runs no tools of its own"

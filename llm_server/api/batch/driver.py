@@ -11,8 +11,8 @@ from llm_server.api.batch.feeder import Feeder
 from llm_server.api.batch.journal import Journal
 from llm_server.api.batch.plan import Plan, write_plan
 from llm_server.config import DAY
+from llm_server.pacing import give_way
 from llm_server.pipeline import Pipeline
-from llm_server.prompt.pacing import give_way
 from llm_server.store import disk
 from llm_server.store.batches import Batches, Problem, batch_of
 from llm_server.store.connection import StoreError

@@ -16,8 +16,8 @@ from llm_server.api.drivers import FAULT_ATTEMPTS, is_engine_fault, pauses, will
 from llm_server.api.failures import as_gateway_error, openai_shape
 from llm_server.config import MIB
 from llm_server.generation import Usage
+from llm_server.pacing import give_way
 from llm_server.pipeline import Pipeline
-from llm_server.prompt.pacing import give_way
 from llm_server.store.batches import BatchRecord
 from llm_server.store.callers import Caller
 from llm_server.terms import Delivery

@@ -20,8 +20,8 @@ from llm_server.api.exchange import current
 from llm_server.api.paging import Page, query
 from llm_server.config import DAY
 from llm_server.errors import GatewayError, invalid, unsupported
+from llm_server.pacing import give_way
 from llm_server.pipeline import Pipeline
-from llm_server.prompt.pacing import give_way
 from llm_server.store import disk
 from llm_server.store.connection import StoreError
 from llm_server.store.files import FileRecord, Files

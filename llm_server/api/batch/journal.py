@@ -5,13 +5,12 @@ that a driver writes after it has lost its lease, is never part of the results.
 """
 
 import os
-import secrets
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
-from llm_server.generation import Usage
+from llm_server.generation import Usage, new_id
 from llm_server.store import disk
 from llm_server.store.batches import Batches, BatchRecord, Progress
 from llm_server.store.records import Lease
@@ -100,7 +99,7 @@ class Journal:
             file.close()
 
     def _write(self, index: int, kind: str, custom_id: str, response: object, error: object) -> None:
-        id = f"batch_req_{secrets.token_hex(12)}"
+        id = new_id("batch_req_")
         line = msgspec.json.encode({"id": id, "custom_id": custom_id, "response": response, "error": error})
         if kind not in self._files:
             self._files[kind] = disk.create(self._folder / f"{self._lease.token}.{kind}")

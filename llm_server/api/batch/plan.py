@@ -17,7 +17,7 @@ from msgspec import Raw, Struct, field
 from llm_server.api.body import decode
 from llm_server.config import LimitsConfig
 from llm_server.errors import GatewayError, invalid
-from llm_server.prompt.pacing import give_way
+from llm_server.pacing import give_way
 from llm_server.store import disk
 from llm_server.store.batches import Problem
 

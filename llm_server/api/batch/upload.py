@@ -7,10 +7,9 @@ import flask
 from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
 from werkzeug.sansio import multipart
 
-from llm_server.api.fields.reading import missing
 from llm_server.config import MIB
-from llm_server.errors import GatewayError, invalid
-from llm_server.prompt.pacing import give_way
+from llm_server.errors import GatewayError, invalid, missing
+from llm_server.pacing import give_way
 
 MAX_FILE_BYTES = 200 * MIB
 CHUNK = 256 * 1024

@@ -1,8 +1,6 @@
-"""The parts of a message."""
+"""An image in a message."""
 
-import itertools
 import re
-from collections.abc import Iterable
 
 from llm_server.errors import invalid, unsupported
 from llm_server.generation import Image
@@ -17,15 +15,3 @@ def image_of(url: str, param: str) -> Image:
     if not _DATA_URL.match(url):
         raise invalid(f"'{param}' must look like data:image/png;base64,DATA.", param)
     return Image(url)
-
-
-def joined(pieces: Iterable[str | Image]) -> tuple[str | Image, ...]:
-    """The pieces as a message holds them: adjacent texts are one, and none is empty."""
-    kept = tuple(filter(None, pieces))
-    if len(kept) < 2:
-        return kept
-    parts: list[str | Image] = []
-    for kind, group in itertools.groupby(kept, type):
-        run = list(group)
-        parts += ["".join(map(str, run))] if kind is str else run
-    return tuple(parts)

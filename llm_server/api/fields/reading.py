@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from llm_server.api.body import misfit
-from llm_server.errors import GatewayError, invalid, unsupported
-from llm_server.prompt.pacing import give_way
+from llm_server.errors import invalid, unsupported
+from llm_server.pacing import give_way
 
 T = TypeVar("T")
 F = TypeVar("F", bound="Fields")
@@ -49,10 +49,6 @@ def read(data: Raw | bytes, shape: type[F], under: str = "") -> F:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise invalid(f"The body is not valid JSON: {error}.", code="invalid_json") from None
     return result
-
-
-def missing(param: str) -> GatewayError:
-    return invalid(f"'{param}' is required.", param, "missing_required_parameter")
 
 
 def paced(items: Sequence[T]) -> Iterator[tuple[int, T]]:

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 
 from llm_server.api.fields.forms import allowed_tools, toolset_of
-from llm_server.api.fields.reading import Refused, missing
+from llm_server.api.fields.reading import Refused
 from llm_server.api.openai.messages import ChatMessage, messages_of
 from llm_server.api.openai.options import Alternatives, Options, request_of
-from llm_server.errors import invalid, unsupported
+from llm_server.errors import invalid, missing, unsupported
 from llm_server.generation import Request, Tool, Toolset
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", ""]

@@ -11,7 +11,7 @@ from llm_server.api.fields.reading import Fields
 from llm_server.api.openai.prompts import Prompts, prompts_of
 from llm_server.errors import invalid
 from llm_server.generation import Request, Result
-from llm_server.prompt.pacing import give_way
+from llm_server.pacing import give_way
 
 _STRETCH = 16  # vectors written before other users' streams run
 

@@ -6,10 +6,11 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from llm_server.api.fields.content import image_of, joined
-from llm_server.api.fields.reading import missing, paced
-from llm_server.errors import unsupported
+from llm_server.api.fields.content import image_of
+from llm_server.api.fields.reading import paced
+from llm_server.errors import missing, unsupported
 from llm_server.generation import Image, Message, Role, ToolCall
+from llm_server.prompt.turns import joined
 
 _ROLES: dict[str, Role] = {
     "system": "system",

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from llm_server.api.fields.forms import ANY_OBJECT, Schema, choice_form, json_form, one_constraint, text_form
-from llm_server.api.fields.reading import Refused, missing
+from llm_server.api.fields.reading import Refused
 from llm_server.api.fields.sampling import SamplerFields, sampling_of, stops_of, token_limit
-from llm_server.errors import unsupported
+from llm_server.errors import missing, unsupported
 from llm_server.generation import Constraint, Request
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]

@@ -1,6 +1,5 @@
 """What OpenAI's replies share, whole and streamed."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -10,12 +9,12 @@ from msgspec.json import encode
 
 from llm_server.api.failures import openai_shape
 from llm_server.errors import GatewayError
-from llm_server.generation import Done, Event, Logprob, Text, Usage
+from llm_server.generation import Done, Event, Logprob, Text, Usage, new_id
 
 
 def heading(prefix: str, kind: str, model: str) -> dict[str, Any]:
     return {
-        "id": f"{prefix}-{secrets.token_hex(12)}",
+        "id": new_id(f"{prefix}-"),
         "object": kind,
         "created": int(time.time()),
         "model": model,

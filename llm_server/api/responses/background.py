@@ -22,7 +22,7 @@ from llm_server.reply import Reply, Waiting
 from llm_server.store.connection import StoreError
 from llm_server.store.records import Lease, LeaseLost
 from llm_server.store.responses import Responses
-from llm_server.terms import Delivery
+from llm_server.terms import Delivery, new_request_id
 
 STARTED = b"[]"  # a run of no events, which says that the response has had a slot
 QUICKEST_POLL, SLOWEST_POLL = 0.03, 0.5
@@ -36,6 +36,8 @@ class Job(Struct, frozen=True):
 
     request: Request
     stream: bool
+    read_cache: bool = True
+    write_cache: bool = True
 
 
 class Driver:
@@ -83,7 +85,8 @@ class Driver:
 
     def _submit(self, job: Job) -> Reply:
         caller = self._pipeline.callers.by_account(self._account)
-        return self._pipeline.submit(job.request, caller, Delivery(stream=job.stream, patient=True))
+        delivery = Delivery(new_request_id(), job.stream, job.read_cache, job.write_cache, patient=True)
+        return self._pipeline.submit(job.request, caller, delivery)
 
     def _copy(self, reply: Reply) -> None:
         reply.follow_place()

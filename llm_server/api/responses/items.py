@@ -6,11 +6,12 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from llm_server.api.fields.content import image_of, joined
-from llm_server.api.fields.reading import missing, paced
+from llm_server.api.fields.content import image_of
+from llm_server.api.fields.reading import paced
 from llm_server.api.responses.tools import CUSTOM_FIELD, flat_name
-from llm_server.errors import invalid, unsupported
+from llm_server.errors import invalid, missing, unsupported
 from llm_server.generation import Image, Message, ToolCall
+from llm_server.prompt.turns import joined
 
 Item = dict[str, Any]
 

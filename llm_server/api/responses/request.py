@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, structs
 
 from llm_server.api.fields.forms import ANY_OBJECT, json_form, one_constraint
-from llm_server.api.fields.reading import Refused, missing
+from llm_server.api.fields.reading import Refused
 from llm_server.api.fields.sampling import token_limit
 from llm_server.api.openai.chat import Effort
 from llm_server.api.openai.options import Alternatives, Options, request_of
 from llm_server.api.paging import Metadata
 from llm_server.api.responses.items import GivenItem, Item, messages_of
 from llm_server.api.responses.tools import Choice, Described, GivenTool, ToolChoice, toolset
-from llm_server.errors import unsupported
+from llm_server.errors import missing, unsupported
 from llm_server.generation import Request
 
 Record = dict[str, Any]  # a response without its output

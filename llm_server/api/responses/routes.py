@@ -95,7 +95,8 @@ def delete(id: str) -> Response:
 def _in_background(exchange: Exchange, account: str, turn: Turn, stream: bool) -> Response:
     # It joins the queue first, so that whatever would refuse it does so now, with a real status.
     reply = exchange.submit(turn.request, stream=stream, detached=True)
-    lease, job, record = Lease(turn.id), Job(turn.request, stream), turn.record | {"model": reply.model}
+    lease, record = Lease(turn.id), turn.record | {"model": reply.model}
+    job = Job(turn.request, stream, *exchange.cache_use)
     try:
         turn.save(lease.token, record=encode(record), output=b"[]", request=encode(job))
     except BaseException:

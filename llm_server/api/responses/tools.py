@@ -6,8 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from llm_server.api.fields.forms import allowed_tools, toolset_of
-from llm_server.api.fields.reading import missing
-from llm_server.errors import invalid, unsupported
+from llm_server.errors import invalid, missing, unsupported
 from llm_server.generation import Tool, Toolset
 
 Described = dict[str, Any]  # a tool as a response repeats it

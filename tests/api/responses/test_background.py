@@ -85,6 +85,14 @@ def test_engine_fault_is_tried_again_unless_text_has_been_sent(gateway):
     assert failed["response"] == response_when(gateway, failed["response"]["id"], "failed")
 
 
+def test_later_attempt_keeps_to_no_store(gateway):
+    gateway.engine.faults = ["500"] * 4
+    body = {"model": "chat", "input": "Forget this", "temperature": 0}
+    reply = gateway.post("/v1/responses", body | {"background": True}, headers={"cache-control": "no-store"})
+    response_when(gateway, reply.json()["id"], "completed")
+    assert gateway.post("/v1/responses", body).headers["x-cache"] == "miss"
+
+
 def test_it_waits_longer_than_other_requests_may(start_gateway):
     gateway = start_gateway({"slots": 1}, limits={"max_wait_seconds": 0.2})
     gateway.engine.hold()

@@ -5,10 +5,10 @@ import secrets
 import gevent
 from gevent.event import AsyncResult, Event
 
+from llm_server.greenlets import spawn_vital
 from llm_server.store import leases
 from llm_server.store.connection import Store, StoreError
 from llm_server.store.leases import Claim
-from llm_server.vital import spawn_vital
 from workers.health import Engine
 
 POLL_SECONDS = 1  # how soon it notices that it should stop

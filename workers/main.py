@@ -1,6 +1,5 @@
 """A worker process: a greenlet for each slot, one that watches each backend, and a heartbeat."""
 
-import gc
 import logging
 import os
 import secrets
@@ -16,11 +15,11 @@ from gevent.pool import Group
 
 from llm_server.config import Config
 from llm_server.errors import SetupError
+from llm_server.greenlets import settle_in, spawn_vital
 from llm_server.store import leases
 from llm_server.store.connection import LEASE_SECONDS, StoreError, connect
 from llm_server.store.leases import WorkerRecord
 from llm_server.store.queue import sweep
-from llm_server.vital import spawn_vital
 from workers.health import Engine
 from workers.intake import Intake
 from workers.outbox import Outbox
@@ -29,7 +28,7 @@ from workers.tidying import tidy_forever
 
 log = logging.getLogger(__name__)
 
-BEAT_SECONDS = 0.25  # while jobs run: how soon one that nobody waits for is stopped
+BEAT_SECONDS = 0.25  # while jobs run: how soon one that is late, or that nobody waits for, is stopped
 
 
 class WorkerProcess:
@@ -97,6 +96,8 @@ class WorkerProcess:
         renewed = swept = 0.0
         while True:
             now = time.monotonic()
+            for run in runs.values():
+                run.check_time(now)
             try:
                 if runs or now - renewed >= 1:
                     record = WorkerRecord(
@@ -121,9 +122,8 @@ class WorkerProcess:
 
 def run(config: Config, reload: Callable[[], Config]) -> None:
     """Work until SIGTERM, which drains, or SIGINT. SIGHUP takes the settings that `reload` returns."""
-    gevent.config.track_greenlet_tree = False
     process = WorkerProcess(config)
-    gc.freeze()  # what is loaded by now stays, so the collector need not go through it again and again
+    settle_in()
     stop, hurry = Event(), Event()
 
     def reconfigure() -> None:

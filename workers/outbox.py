@@ -9,10 +9,10 @@ from gevent.monkey import get_original
 
 from llm_server.errors import GatewayError
 from llm_server.generation import compact
+from llm_server.greenlets import spawn_vital
 from llm_server.pacing import give_way
 from llm_server.store import leases
 from llm_server.store.connection import Store, StoreError
-from llm_server.vital import spawn_vital
 from workers.run import Run, worker_lost
 
 log = logging.getLogger(__name__)

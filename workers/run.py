@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import gevent
+
 from llm_server.errors import EngineError, GatewayError
 from llm_server.generation import Done, Event, Placement, Usage
 from llm_server.store.leases import Hold, Lease, Outcome
@@ -18,6 +20,10 @@ def worker_lost() -> GatewayError:
     return GatewayError(
         503, WORKER_LOST, "The worker stopped before the reply was whole. Try again.", retry_after=1
     )
+
+
+class Stopped(BaseException):
+    """Raised inside a job to end it, with the GatewayError that its clients get."""
 
 
 class Run:
@@ -35,7 +41,7 @@ class Run:
         self.first_token_ms: int | None = None
         self.done = False
         self.broken = False  # some of its events may have been lost
-        self.greenlet: Any = None
+        self.greenlet: Any = None  # its slot's, while the job's code runs there
         self._notify = notify
         self._started = time.monotonic()
 
@@ -59,10 +65,14 @@ class Run:
         self.done = True
         self.write(Done(self.usage))
 
-    def stop(self) -> None:
+    def check_time(self, now: float) -> None:
+        if now - self._started > (seconds := self.engine.config.limits.max_generation_seconds):
+            message = f"The reply was not whole after {seconds:g} s (max_generation_seconds)."
+            self.stop(GatewayError(504, "generation_timeout", message))
+
+    def stop(self, error: GatewayError | None = None) -> None:
         """Close the connection to the engine, which stops it."""
-        if self.greenlet is not None:
-            self.greenlet.kill(block=False)
+        gevent.get_hub().loop.run_callback(self._interrupt, error or worker_lost())
 
     def outcome(self, error: GatewayError | None) -> Outcome:
         usage = self.usage
@@ -80,3 +90,9 @@ class Run:
         if error and error.code == WORKER_LOST:
             outcome.fault = "worker"
         return outcome
+
+    def _interrupt(self, error: GatewayError) -> None:
+        # Once only, so that its clean-up runs whole. And never after its end, when the slot has another job.
+        greenlet, self.greenlet = self.greenlet, None
+        if greenlet is not None:
+            greenlet.throw(Stopped(error))

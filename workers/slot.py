@@ -22,7 +22,7 @@ from workers.health import Engine
 from workers.intake import Intake
 from workers.jobs import SlotJob
 from workers.outbox import Outbox
-from workers.run import Run, worker_lost
+from workers.run import Run, Stopped
 
 log = logging.getLogger(__name__)
 
@@ -59,25 +59,18 @@ class SlotWorker(SimpleWorker):
 
     def execute_job(self, job: Job, queue: Queue) -> None:
         assert isinstance(job, SlotJob)
-        run, seconds = job.run, self._engine.config.limits.max_generation_seconds
-        self._outbox.runs[run.lease.holder] = run
-        # In a greenlet of its own, so that stopping it can never hit the next job.
-        run.greenlet = gevent.spawn(self._perform, job)
-        run.greenlet.join(seconds)
-        if not run.greenlet.dead:
-            run.greenlet.kill()
-            message = f"The reply was not whole after {seconds:g} s (max_generation_seconds)."
-            error: GatewayError | None = GatewayError(504, "generation_timeout", message)
-        elif isinstance(run.greenlet.value, gevent.GreenletExit):
-            error = worker_lost()
-        else:
-            error = run.greenlet.value
+        run = self._outbox.runs[job.run.lease.holder] = job.run
+        run.greenlet = gevent.getcurrent()
+        error = self._perform(job)
         run.greenlet = None
         self._outbox.end(run, error)
 
     def _perform(self, job: SlotJob) -> GatewayError | None:
         try:
             job.perform()
+        except Stopped as stopped:
+            cause: GatewayError = stopped.args[0]
+            return cause
         except GatewayError as error:
             if isinstance(error, EngineError):
                 log.warning("job %s failed: %s", job.id, error.detail)

@@ -2,7 +2,8 @@
 
 import re
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
+from wsgiref.types import WSGIEnvironment
 
 import msgspec
 from flask import Response
@@ -15,6 +16,14 @@ T = TypeVar("T")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _STRETCH = 100_000
+
+
+class _Json(Response):
+    def get_wsgi_response(self, environ: WSGIEnvironment) -> tuple[Any, str, list[tuple[str, str]]]:
+        if environ["REQUEST_METHOD"] != "POST":
+            return super().get_wsgi_response(environ)
+        # Werkzeug would copy the headers, to mend those of redirects and empty answers, and wrap the body.
+        return self.response, self.status, self.headers.to_wsgi_list()
 
 
 def decode(data: bytes, shape: type[T], max_depth: int) -> T:
@@ -42,7 +51,7 @@ def misfit(error: msgspec.ValidationError, under: str = "") -> GatewayError:
 
 
 def json_response(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, content_type="application/json")
+    return _Json(msgspec.json.encode(value), status, content_type="application/json")
 
 
 def _deeper_than(data: bytes, limit: int) -> bool:

@@ -9,7 +9,7 @@ import gevent.socket
 
 from llm_server.backends import failures
 from llm_server.config import MIB
-from llm_server.watch import Watch
+from llm_server.sockets import Watch, send_all
 
 MAX_BODY = 64 * MIB
 _MAX_HEAD = 65536
@@ -41,7 +41,7 @@ class Reply:
         """Send the request and read up to the body."""
         try:
             self._sock.settimeout(self.patience)
-            self._sock.sendall(request)
+            send_all(self._sock, request)
         except TimeoutError:
             raise failures.silent(f"{self._root} does not read the request") from None
         except OSError:

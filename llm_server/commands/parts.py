@@ -7,9 +7,10 @@ from contextlib import suppress
 
 import click
 
-from llm_server.commands.settings import Load, reloader, start_logging, with_address, with_settings
+from llm_server.commands.settings import Load, reloader, with_address, with_settings
 from llm_server.config import Config
 from llm_server.errors import SetupError
+from llm_server.logs import start_logging
 
 
 @click.command()
@@ -61,5 +62,5 @@ def _settings(load: Load) -> tuple[Config, Load]:
         return config
 
     config = load_with_backends()
-    start_logging(config.server)
+    start_logging(config.server.log_level)
     return config, reloader(load_with_backends, config.server)

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from llm_server.commands.model_flags import ModelFlags, with_model_flags
-from llm_server.commands.settings import Load, reloader, start_logging, with_address, with_settings
+from llm_server.commands.settings import Load, reloader, with_address, with_settings
 from llm_server.config import Config
+from llm_server.logs import start_logging
 
 
 @click.command()
@@ -27,7 +28,7 @@ def serve(load: Load, **flags: Any) -> None:
         return config
 
     config = load_with_flags()
-    start_logging(config.server)
+    start_logging(config.server.log_level)
     reload = reloader(load_with_flags, config.server)
     stack.run(config, reload, lambda url, ready: click.echo(banner(config, url, ready)))
 

@@ -58,17 +58,3 @@ def reloader(load: Load, server: ServerConfig) -> Load:
         return msgspec.structs.replace(new, server=msgspec.structs.replace(new.server, **kept))
 
     return reload
-
-
-def start_logging(server: ServerConfig) -> None:
-    # Every request writes a line, so records skip what the line does not show (logging HOWTO, Optimization).
-    logging._srcfile = None
-    logging.logThreads = logging.logMultiprocessing = False
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s [%(process)d] %(message)s",
-        datefmt="%Y-%m-%dT%H:%M:%S%z",
-        level=logging.WARNING,
-    )
-    # Libraries stay at warnings: their debug lines hold commands and URLs, and with them keys and prompts.
-    for name in ("llm_server", "workers"):
-        logging.getLogger(name).setLevel(server.log_level.upper())

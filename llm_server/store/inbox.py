@@ -11,10 +11,10 @@ from gevent.event import Event
 from gevent.queue import SimpleQueue
 
 from llm_server.errors import GatewayError
+from llm_server.greenlets import spawn_vital
 from llm_server.store.connection import TIMEOUT_SECONDS, Store, StoreError, unavailable
 from llm_server.store.queue import Failure
 from llm_server.store.wire import Channel, pack
-from llm_server.vital import spawn_vital
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from msgspec import Struct
 
 from llm_server.errors import GatewayError
 from llm_server.generation import EngineInfo
+from llm_server.greenlets import spawn_vital
 from llm_server.store.connection import LEASE_SECONDS, Store, StoreError, unavailable
 from llm_server.store.inbox import Inbox, Ticket
 from llm_server.store.ledger import Entry
 from llm_server.store.queue import sweep
 from llm_server.store.routes import Route
-from llm_server.vital import spawn_vital
 
 log = logging.getLogger(__name__)
 

@@ -15,6 +15,8 @@ import redis
 from gevent.event import AsyncResult, Event
 from redis.connection import BaseParser  # type: ignore[attr-defined]
 
+from llm_server.sockets import send_all
+
 Argument = bytes | str | int | float
 Command = tuple[Argument, ...]
 pack: Callable[[Command], bytes] = hiredis.pack_command  # type: ignore[assignment]
@@ -35,9 +37,7 @@ class Channel:
         self._parser = hiredis.Reader(replyError=BaseParser.parse_error, protocolError=redis.ConnectionError)
 
     def send(self, data: bytes) -> None:
-        # gevent's sendall asks the system for the size of its buffer each time.
-        if (sent := self._socket.send(data)) < len(data):
-            self._socket.sendall(memoryview(data)[sent:])
+        send_all(self._socket, data)
 
     def reply(self) -> Any:
         while (reply := self._parser.gets()) is False:

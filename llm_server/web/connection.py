@@ -17,6 +17,7 @@ import msgspec
 
 from llm_server.api.failures import openai_shape
 from llm_server.errors import GatewayError, kind_and_place
+from llm_server.sockets import send_all
 from llm_server.web.requests import Reader, Request
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Connections:
                 body = msgspec.json.encode(openai_shape(error))
                 headers = [("content-type", "application/json"), ("content-length", str(len(body)))]
                 status = f"{error.status} {HTTPStatus(error.status).phrase}"
-                _send(client, _head(status, headers, "Connection: close") + body)
+                send_all(client, _head(status, headers, "Connection: close") + body)
             reader.linger(LINGER_SECONDS)
 
     def _answer(self, request: Request, client: socket.socket) -> bool:
@@ -86,9 +87,9 @@ class Connections:
             for data in body:
                 sent += len(data)
                 frame = b"%X\r\n%b\r\n" % (len(data), data) if chunked and data else data
-                _send(client, head + frame)
+                send_all(client, head + frame)
                 head = b""
-            _send(client, head + b"0\r\n\r\n" if chunked else head)
+            send_all(client, head + b"0\r\n\r\n" if chunked else head)
             return keep and length in (None, sent)
         finally:
             if close := getattr(body, "close", None):
@@ -101,9 +102,3 @@ def _head(status: str, headers: list[tuple[str, str]], framing: str) -> bytes:
         raise ValueError("a header holds a line break")
     date = _date(int(time.time()))
     return f"HTTP/1.1 {status}\r\nDate: {date}\r\n{framing}\r\n{fields}\r\n\r\n".encode("latin-1")
-
-
-def _send(client: socket.socket, data: bytes) -> None:
-    # gevent's sendall asks the system for the size of its buffer each time.
-    if data and (sent := client.send(data)) < len(data):
-        client.sendall(memoryview(data)[sent:])

@@ -10,7 +10,7 @@ from urllib.parse import unquote_to_bytes
 import httptools
 
 from llm_server.errors import GatewayError
-from llm_server.watch import Watch
+from llm_server.sockets import Watch
 
 # Longer than proxies keep an idle connection (60 s), so that they never reuse one that we have just closed.
 KEEP_ALIVE_SECONDS = 75

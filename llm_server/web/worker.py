@@ -1,6 +1,5 @@
 """The life of one of gunicorn's workers: it serves, takes new settings in place, and drains promptly."""
 
-import gc
 import logging
 import os
 import signal
@@ -15,6 +14,7 @@ from gevent.pool import Pool
 from gevent.server import StreamServer
 
 from llm_server.config import Config
+from llm_server.greenlets import settle_in
 from llm_server.pipeline import Pipeline
 from llm_server.store.connection import StoreError
 from llm_server.web.connection import Connections
@@ -26,8 +26,7 @@ HANDOVER_SECONDS = 3
 
 def work(worker: Any) -> None:
     """`worker` is gunicorn's, with the app loaded."""
-    gc.freeze()  # what is loaded by now stays, so the collector need not go through it again and again
-    gevent.config.track_greenlet_tree = False
+    settle_in()
     pipeline: Pipeline = worker.wsgi.extensions["llm_server"]
     settings = pipeline.config.server
     bound = socket.socket(fileno=worker.sockets[0].sock.detach())

@@ -1,8 +1,6 @@
-"""Waits for a socket under gevent at half the cost of the socket's own time limit.
+"""Waiting for sockets and writing to them under gevent, at less cost than its own ways."""
 
-That one tries a read that fails, then makes and cancels a timer, for every token of every stream.
-"""
-
+import socket
 from math import inf
 from time import monotonic
 from typing import Any
@@ -10,8 +8,17 @@ from typing import Any
 import gevent
 
 
+def send_all(sock: socket.socket, data: bytes) -> None:
+    # gevent's sendall asks the system for the size of its buffer each time.
+    if data and (sent := sock.send(data)) < len(data):
+        sock.sendall(memoryview(data)[sent:])
+
+
 class Watch:
-    """One alarm serves many waits: when it rings early, it is set again for the deadline of the moment."""
+    """A socket's own time limit tries a read that fails, then makes and cancels a timer, for every token.
+
+    Here one alarm serves many waits: when it rings early, it is set again for the deadline of the moment.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._hub: Any = gevent.get_hub()

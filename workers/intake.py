@@ -61,3 +61,4 @@ class Intake:
             return
         for claim in claims:
             self._idle.pop().set(claim)
+        gevent.sleep(0)  # they reach their engine before this asks for more

@@ -1,12 +1,13 @@
 """One connection to Redis that all the greenlets of a process share.
 
-Commands that are asked for in one turn of the event loop leave in one write. redis-py's pool spends five
-system calls on each command, which was a quarter of a request's cost. It still makes the connection.
+A lone command leaves at once, and those that come while others are under way leave together. redis-py's
+pool spends five system calls on each command, which was a quarter of a request's cost. It still connects.
 """
 
 import ssl
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import gevent
@@ -20,6 +21,7 @@ from llm_server.sockets import send_all
 Argument = bytes | str | int | float
 Command = tuple[Argument, ...]
 pack: Callable[[Command], bytes] = hiredis.pack_command  # type: ignore[assignment]
+_AT_ONCE = 4096  # bytes that an idle socket takes without making its caller wait
 
 
 class Channel:
@@ -61,7 +63,8 @@ class Wire:
         self._pool = pool
         self._timeout = timeout
         self._unsent: list[bytes] = []
-        self._awaited: deque[AsyncResult[Any]] = deque()
+        self._awaited: deque[AsyncResult[Any] | None] = deque()  # None: nobody wants that reply
+        self._channel: Channel | None = None
         self._answered = 0
         self._wake = Event()
         self._session: Any = None
@@ -69,13 +72,20 @@ class Wire:
     def call(self, *commands: Command) -> Any:
         """Send the commands together, and return the last one's reply."""
         # Packed here, so that an argument that cannot be sent fails its own call alone.
-        self._unsent += [pack(command) for command in commands]
-        results: list[AsyncResult[Any]] = [AsyncResult() for _ in commands]
-        self._awaited += results
-        self._wake.set()
+        data = b"".join(map(pack, commands))
+        alone = not self._awaited
+        result: AsyncResult[Any] = AsyncResult()
+        self._awaited += [None] * (len(commands) - 1)
+        self._awaited.append(result)
+        if alone and self._channel and len(data) <= _AT_ONCE:
+            with suppress(OSError):  # the reader finds out too
+                self._channel.send(data)
+        else:
+            self._unsent.append(data)
+            self._wake.set()
         if self._session is None:
             self._session = gevent.spawn(self._run)
-        reply = results[-1].get()
+        reply = result.get()
         if isinstance(reply, Exception):
             raise reply
         return reply
@@ -89,17 +99,18 @@ class Wire:
         channel, parts = None, []
         problem: object = "closed"
         try:
-            channel = Channel(self._pool)
+            channel = self._channel = Channel(self._pool)
             parts = [gevent.spawn(_caught, part, channel) for part in (self._write, self._read, self._watch)]
             problem = gevent.wait(parts, count=1)[0].value
         except redis.RedisError as error:
             problem = error
         finally:
+            self._channel = None
             gevent.killall(parts)
             if channel:
                 channel.close()
             awaited, self._awaited, self._unsent, self._session = self._awaited, deque(), [], None
-            for result in awaited:
+            for result in filter(None, awaited):
                 result.set(redis.ConnectionError(str(problem)))
 
     def _write(self, channel: Channel) -> None:
@@ -113,7 +124,8 @@ class Wire:
         while True:
             reply = channel.reply()
             self._answered += 1
-            awaited.popleft().set(reply)
+            if (result := awaited.popleft()) is not None:
+                result.set(reply)
 
     def _watch(self, channel: Channel) -> None:
         # Counted in several steps, so that one stall of this process is not blamed on Redis.

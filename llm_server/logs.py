@@ -2,30 +2,32 @@
 
 import functools
 import logging
+import os
 import sys
 import time
+from contextlib import suppress
+
+REQUESTS = "llm_server.requests"  # the logger of each request's line
 
 
 def start_logging(level: str) -> None:
-    # Every request writes a line, so records skip what the line does not show (logging HOWTO, Optimization).
-    logging._srcfile = None
-    logging.logThreads = logging.logMultiprocessing = False
     logging.basicConfig(handlers=[_Lines()], format="%(message)s", level=logging.WARNING)
     # Libraries stay at warnings: their debug lines hold commands and URLs, and with them keys and prompts.
     for name in ("llm_server", "workers"):
         logging.getLogger(name).setLevel(level.upper())
+    # Making and routing a record would be a tenth of a cache hit's cost.
+    if (requests := logging.getLogger(REQUESTS)).isEnabledFor(logging.INFO):
+        requests.info = functools.partial(_write, "INFO")  # type: ignore[method-assign]
 
 
 class _Lines(logging.Handler):
-    """A line is one write, so it needs no lock. StreamHandler's locks and dates cost as much as the rest."""
+    def emit(self, record: logging.LogRecord) -> None:
+        _write(record.levelname, self.format(record))
 
-    def handle(self, record: logging.LogRecord) -> bool:
-        try:
-            text = self.format(record) if record.exc_info else record.getMessage()
-            sys.stderr.write(f"{_date(int(record.created))} {record.levelname} [{record.process}] {text}\n")
-        except Exception:
-            self.handleError(record)
-        return True
+
+def _write(level: str, text: str) -> None:
+    with suppress(OSError):  # a full disk or a closed pipe must not fail requests
+        sys.stderr.write(f"{_date(int(time.time()))} {level} [{os.getpid()}] {text}\n")
 
 
 @functools.lru_cache(maxsize=1)

@@ -12,11 +12,10 @@ from llm_server.generation import Request
 from llm_server.prompt.counting import Tokenizer
 from llm_server.prompt.prepare import Prepared, prepare
 from llm_server.reply import Entered, Reply
-from llm_server.store.admission import Admission, Admitted, admit
-from llm_server.store.callers import Caller, Callers, KnownHit, WrongPresumptionError
+from llm_server.store.admission import Admission, admit
+from llm_server.store.callers import Caller, Callers, WrongPresumptionError
 from llm_server.store.connection import StoreError, connect, unavailable
 from llm_server.store.documents import DocumentCaches
-from llm_server.store.inbox import Ticket
 from llm_server.store.orders import Order
 from llm_server.store.presence import Presence
 from llm_server.store.routes import routes_of
@@ -50,15 +49,6 @@ class Pipeline:
             enter,
             bool(request.messages) and model.config.overflow == "trim",
         )
-
-    def replay(self, hit: KnownHit, secret: str, request_id: str) -> tuple[Caller, Reply | None]:
-        """Find the caller of a request that has been a hit, and its reply if it still is one."""
-        self.presence.check()
-        caller, events = self.callers.with_hit(secret, request_id, hit)
-        if events is None:
-            return caller, None
-        entered = Entered(Ticket(request_id, ""), Admitted("hit", backlog=(events,)), hit.trimmed)
-        return caller, Reply(hit.model, hit.shown, self.presence, lambda _: entered, may_trim=False)
 
     def resolve(self, request: Request, caller: Caller) -> tuple[Request, Model]:
         """The request as it will run, and its model."""

@@ -48,11 +48,12 @@ class Reply:
         self.model = model  # the name to put in the reply
         self.usage = Usage()
         self._presence = presence
-        self._enter = enter
-        self._squeezes = iter(range(1, SQUEEZES + 1) if may_trim else ())
+        # For another try with a shorter prompt. It holds the request, and goes when the first events come.
+        self._retry = enter if may_trim else None
+        self._squeeze = 0
         self._ready: deque[list[Event]] = deque()
         self._interruption: GatewayError | None = None
-        self._begin(0)
+        self._begin(enter(0))
 
     def __enter__(self) -> "Reply":
         return self
@@ -130,8 +131,7 @@ class Reply:
         if self._ticket.messages.empty():
             self._ticket.messages.put(b"")
 
-    def _begin(self, squeeze: int) -> None:
-        entered = self._enter(squeeze)
+    def _begin(self, entered: Entered) -> None:
         self._ticket, self.admitted, self.trimmed = entered.ticket, entered.admitted, entered.trimmed
         self.entry = entered.entry
         self._open = True
@@ -143,7 +143,7 @@ class Reply:
     def _take(self, encoded: bytes, *, last: bool) -> None:
         events = _decode_events(encoded)
         self._ready.append(events)
-        self._squeezes = iter(())
+        self._retry = None
         if last:
             self._end()
             if isinstance(events[-1], Done):
@@ -151,9 +151,10 @@ class Reply:
 
     def _fail(self, error: GatewayError) -> None:
         self._end()
-        if error.code == CONTEXT_EXCEEDED and (squeeze := next(self._squeezes, None)):
+        if error.code == CONTEXT_EXCEEDED and self._retry and self._squeeze < SQUEEZES:
+            self._squeeze += 1
             try:
-                return self._begin(squeeze)
+                return self._begin(self._retry(self._squeeze))
             except GatewayError as refusal:
                 error = refusal
         raise error

@@ -14,6 +14,7 @@ from llm_server.api.address import client_address
 from llm_server.api.body import decode
 from llm_server.errors import CONTEXT_EXCEEDED, GatewayError
 from llm_server.generation import Request
+from llm_server.logs import REQUESTS
 from llm_server.pipeline import Pipeline
 from llm_server.reply import Reply
 from llm_server.store.accounts import ANONYMOUS
@@ -22,7 +23,7 @@ from llm_server.store.ledger import Entry
 from llm_server.terms import Delivery, new_request_id
 
 T = TypeVar("T")
-log = logging.getLogger("llm_server.requests")
+log = logging.getLogger(REQUESTS)
 
 ENVIRON_KEY = "llm_server.exchange"
 SMALL_BODY = 65536  # bytes that may be read before the key has been checked
@@ -40,6 +41,8 @@ class Exchange:
         self.pipeline = pipeline
         self.environ = environ
         self.id = new_request_id()
+        self.secret = _secret_in(environ)
+        self.length = int(environ.get("CONTENT_LENGTH") or 0)  # of the body; 0 if it comes in chunks
         self.status = 0
         self.caller: Caller | None = None
         self.reply: Reply | None = None
@@ -48,17 +51,6 @@ class Exchange:
         self._started = time.monotonic()
         self._data: bytes | GatewayError | None = None
         self._watcher: Any = None
-
-    @property
-    def secret(self) -> str:
-        scheme, _, token = self.environ.get("HTTP_AUTHORIZATION", "").strip().partition(" ")
-        secret: str = (token if scheme.lower() == "bearer" else "") or self.environ.get("HTTP_X_API_KEY", "")
-        return secret.strip()
-
-    @property
-    def length(self) -> int:
-        """Of the body; 0 if it comes in chunks."""
-        return int(self.environ.get("CONTENT_LENGTH") or 0)
 
     @property
     def address(self) -> str:
@@ -139,7 +131,7 @@ class Exchange:
                 f" model={reply.name} cache={reply.admitted.cache} prompt={usage.prompt_tokens}"
                 f" cached={usage.cached_tokens} completion={usage.completion_tokens}"
             )
-        log.log(logging.DEBUG if quiet else logging.INFO, f"{line} error={code}" if code else line)
+        (log.debug if quiet else log.info)(f"{line} error={code}" if code else line)
 
     def _read(self, most: int) -> bytes | GatewayError:
         length = self.length
@@ -189,6 +181,12 @@ class Exchange:
 
 def client_left() -> GatewayError:
     return GatewayError(499, "client_left", "The client closed its connection.")
+
+
+def _secret_in(environ: dict[str, Any]) -> str:
+    scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").strip().partition(" ")
+    secret: str = (token if scheme.lower() == "bearer" else "") or environ.get("HTTP_X_API_KEY", "")
+    return secret.strip()
 
 
 def _quoted(text: str) -> str:

@@ -29,25 +29,26 @@ def standing(caller: Caller, reply: Reply | None, newcomer_wait_ms: int) -> Head
         headers += [("x-cache", admitted.cache), ("x-trimmed-messages", str(reply.trimmed))]
     headers += [
         ("x-queue-position", str(ahead)),
-        ("x-queue-estimated-wait", f"{wait_ms / 1000:.3f}".rstrip("0").rstrip(".")),
+        ("x-queue-estimated-wait", f"{wait_ms / 1000:.12g}"),
         ("x-ratelimit-reset-requests", duration(max(wait_ms / 1000, caller.next_request_seconds))),
         ("x-ratelimit-reset-tokens", duration(token_debt * 60 / (tier.tokens_per_minute or 1))),
     ]
-    for kind, limit, debt in (
-        ("requests", tier.requests_per_minute, caller.request_debt),
-        ("tokens", tier.tokens_per_minute, token_debt),
-    ):
-        if limit:
-            headers += [
-                (f"x-ratelimit-limit-{kind}", str(limit)),
-                (f"x-ratelimit-remaining-{kind}", str(max(0, math.floor(limit - debt)))),
-            ]
+    if limit := tier.requests_per_minute:
+        headers += [
+            ("x-ratelimit-limit-requests", str(limit)),
+            ("x-ratelimit-remaining-requests", str(max(0, int(limit - caller.request_debt)))),
+        ]
+    if limit := tier.tokens_per_minute:
+        headers += [
+            ("x-ratelimit-limit-tokens", str(limit)),
+            ("x-ratelimit-remaining-tokens", str(max(0, limit - token_debt))),
+        ]
     return headers
 
 
 def duration(seconds: float) -> str:
     """As OpenAI writes them: 12ms, 1.5s, 6m0s."""
-    ms = math.ceil(round(seconds * 1000, 3))
+    ms = math.ceil(seconds * 1000 - 0.0005)
     if ms < 1000:
         return f"{ms}ms" if ms else "0s"
     minutes, ms = divmod(ms, 60_000)

@@ -1,42 +1,44 @@
-"""A request that was a cache hit, and comes again byte for byte, is not parsed, trimmed or counted again.
+"""A request that was a cache hit, and comes again byte for byte, is neither parsed nor rendered again.
 
-That work was half of a hit's cost. Only the entry's name is remembered: the key, the limit and the entry
-are looked up afresh, in one step, and if anything has changed the request goes the usual way.
+The key, the limit and the entry are looked up afresh, in one step, and if anything has changed the request
+goes the usual way.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-import msgspec
 from flask import Response
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.json import encode
 
 from llm_server.api.body import json_response
 from llm_server.api.exchange import ENVIRON_KEY, SMALL_BODY, Exchange
+from llm_server.api.openai.replies import renewed
 from llm_server.errors import GatewayError
 from llm_server.pipeline import Pipeline
 from llm_server.reply import Reply
 from llm_server.store.callers import KnownHit
 from llm_server.store.connection import StoreError
 
-Render = Callable[[Reply], object]
-
 PATHS = frozenset({"/v1/chat/completions", "/v1/completions", "/v1/embeddings"})
 MOST_REMEMBERED = 512
-_RENDER_KEY = "llm_server.render"
+MOST_ENTRY_BYTES = 16384
+_ANSWER_KEY = "llm_server.answer"
 
 
-def whole_reply(exchange: Exchange, reply: Reply, render: Render) -> Response:
-    """Answer with `render`'s JSON, which must depend on nothing but the body and the reply."""
-    exchange.environ[_RENDER_KEY] = render
-    return json_response(render(reply))
+def whole_reply(exchange: Exchange, answer: dict[str, Any]) -> Response:
+    """But for its heading, `answer` must depend on nothing but the request's body and the reply."""
+    exchange.environ[_ANSWER_KEY] = answer
+    return json_response(answer)
 
 
 class Repeat(Struct, frozen=True):
     hit: KnownHit
-    render: Render
+    reply: Reply
+    answer: dict[str, Any]
     # What its entry's name was worked out from. Each is replaced when it changes.
     config: object
     engines: object
@@ -54,26 +56,23 @@ class Repeats:
             return self._app(environ, start_response)
         config, engines = self._pipeline.config, self._pipeline.presence.engines
         repeat = self._known.get(name)
-        if repeat and repeat.config is config and repeat.engines is engines and _replay(exchange, repeat):
-            assert exchange.reply
+        if repeat and repeat.config is config and repeat.engines is engines and _holds(exchange, repeat.hit):
+            exchange.reply = repeat.reply
             self._remember(name, repeat)
-            body = msgspec.json.encode(repeat.render(exchange.reply))
+            body = encode(renewed(repeat.answer))
             start_response(
                 "200 OK", [("content-type", "application/json"), ("content-length", str(len(body)))]
             )
             return [body]
+        self._known.pop(name, None)
         response = self._app(environ, start_response)
-        reply, caller, render = exchange.reply, exchange.caller, environ.get(_RENDER_KEY)
-        if (
-            render
-            and reply
-            and caller
-            and reply.admitted.cache == "hit"
-            and reply.entry
-            and not exchange.error
-        ):
-            hit = KnownHit(reply.entry, caller.account, reply.name, reply.model, reply.trimmed)
-            self._remember(name, Repeat(hit, render, config, engines))
+        reply, caller, answer = exchange.reply, exchange.caller, environ.pop(_ANSWER_KEY, None)
+        if answer and reply and caller and reply.admitted.cache == "hit" and reply.entry:
+            (events,) = reply.admitted.backlog
+            if len(events) <= MOST_ENTRY_BYTES:
+                hit = KnownHit(reply.entry, events, reply.name, encode(caller.account))
+                answer = {key: Raw(encode(each)) if key != "id" else each for key, each in answer.items()}
+                self._remember(name, Repeat(hit, reply, answer, config, engines))
         return response
 
     def _remember(self, name: bytes, repeat: Repeat) -> None:
@@ -89,13 +88,16 @@ def _name_of(exchange: Exchange) -> bytes | None:
     eligible = path in PATHS and environ["REQUEST_METHOD"] == "POST" and "HTTP_CACHE_CONTROL" not in environ
     if eligible and 0 < exchange.length <= SMALL_BODY:
         with suppress(GatewayError):
-            return hashlib.sha256(f"{path} {exchange.secret}\n".encode() + exchange.data()).digest()
+            return hashlib.blake2b(f"{path} {exchange.secret}\n".encode() + exchange.data()).digest()
     return None
 
 
-def _replay(exchange: Exchange, repeat: Repeat) -> bool:
+def _holds(exchange: Exchange, hit: KnownHit) -> bool:
+    """Also finds the caller, and counts the request."""
+    pipeline = exchange.pipeline
     try:
-        exchange.caller, exchange.reply = exchange.pipeline.replay(repeat.hit, exchange.secret, exchange.id)
+        pipeline.presence.check()
+        exchange.caller, holds = pipeline.callers.with_hit(exchange.secret, exchange.id, hit)
     except (GatewayError, StoreError):
         return False  # the usual way meets the same trouble, and reports it
-    return exchange.reply is not None
+    return holds

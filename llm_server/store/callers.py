@@ -54,14 +54,13 @@ class Caller(Struct):
             raise GatewayError(429, "rate_limit_exceeded", message, retry_after=self.next_request_seconds)
 
 
-class KnownHit(Struct, frozen=True):
-    """What a request came to when it was last a cache hit."""
+class KnownHit(NamedTuple):
+    """What a request came to when it was last a cache hit. enter.lua checks that it still does."""
 
     entry: str
-    account: Account
+    events: bytes
     model: str
-    shown: str  # the model's name in the reply
-    trimmed: int
+    account: bytes  # its Account, as stored
 
 
 class Callers:
@@ -95,11 +94,10 @@ class Callers:
         regular.request_debt += 1
         return structs.replace(regular)
 
-    def with_hit(self, secret: str, request: str, hit: KnownHit) -> tuple[Caller, bytes | None]:
-        """Count a request, and give the entry's events too if the caller may still have them."""
-        known = (request, hit.entry, hit.model, msgspec.json.encode(hit.account))
-        row = self._store.run("enter", digest(secret), "", "", self._rates, 1, *known)
-        return self._holder(row), row[6]
+    def with_hit(self, secret: str, request: str, hit: KnownHit) -> tuple[Caller, bool]:
+        """Count a request. If the caller may still have the same hit, that ends it."""
+        row = self._store.run("enter", digest(secret), "", "", self._rates, 1, request, *hit)
+        return self._holder(row), bool(row[6])
 
     def by_address(self, address: str, *, count: bool) -> Caller:
         if not self._config.auth.anonymous_tier:

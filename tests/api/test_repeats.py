@@ -74,3 +74,12 @@ def test_repeat_sees_a_changed_document_cache(gateway):
     ask = warmed(gateway, model="chat@notes")
     assert gateway.post("/v1/document-caches/notes/documents", {"documents": [{"text": "Two."}]}).ok
     assert ask().headers["x-cache"] == "miss"
+
+
+def test_repeat_sees_an_entry_that_was_written_anew(gateway):
+    ask = warmed(gateway)
+    gateway.engine.reply = "Second thoughts."
+    assert ask(headers={"cache-control": "no-cache"}).headers["x-cache"] == "bypass"
+    for reply in (ask(), ask()):
+        text = reply.json()["choices"][0]["message"]["content"]
+        assert (reply.headers["x-cache"], text) == ("hit", "Second thoughts.")

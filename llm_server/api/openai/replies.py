@@ -21,6 +21,13 @@ def heading(prefix: str, kind: str, model: str) -> dict[str, Any]:
     }
 
 
+def renewed(answer: dict[str, Any]) -> dict[str, Any]:
+    """The same answer, as if it were given now."""
+    if "id" not in answer:
+        return answer
+    return answer | {"id": new_id(answer["id"].partition("-")[0] + "-"), "created": int(time.time())}
+
+
 def usage_of(usage: Usage) -> dict[str, Any]:
     return {
         "prompt_tokens": usage.prompt_tokens,

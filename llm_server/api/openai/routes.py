@@ -34,7 +34,7 @@ def chat() -> Response:
     reply = exchange.submit(chat_request(body), stream=body.stream)
     if body.stream:
         return streaming.stream(exchange, reply, ChatChunks(reply.model, body.include_usage))
-    return whole_reply(exchange, reply, lambda reply: chat_reply(reply.collect(), reply.model))
+    return whole_reply(exchange, chat_reply(reply.collect(), reply.model))
 
 
 @blueprint.post("/completions")
@@ -46,7 +46,7 @@ def completions() -> Response:
     reply = exchange.submit(completion_request(body), stream=body.stream)
     if body.stream:
         return streaming.stream(exchange, reply, CompletionChunks(reply.model, body))
-    return whole_reply(exchange, reply, lambda reply: completion_reply(reply.collect(), reply.model, body))
+    return whole_reply(exchange, completion_reply(reply.collect(), reply.model, body))
 
 
 @blueprint.post("/embeddings")
@@ -56,7 +56,7 @@ def embeddings() -> Response:
     exchange.authenticate()
     body = read(exchange.body(Raw), EmbeddingBody)
     reply = exchange.submit(embedding_request(body))
-    return whole_reply(exchange, reply, lambda reply: embedding_reply(reply.collect(), reply.model, body))
+    return whole_reply(exchange, embedding_reply(reply.collect(), reply.model, body))
 
 
 @blueprint.get("/models")

@@ -14,15 +14,14 @@ end
 
 local function touch(entry) call('ZADD', K.cache_used, now + clock[2] % 1000 / 1000, entry) end
 
--- An entry's events, if it is there. That ends the request.
-local function replay(request, account, key, entry, model)
+-- An entry's events, if it is there and they are the `expected` ones, should any be. That ends the request.
+local function replay(request, account, key, entry, model, expected)
   local row = call('HMGET', K.cached .. entry, 'events', 'prompt', 'completion', 'cached', 'ms')
-  if row[1] then
-    touch(entry)
-    record(request, { account = account, key = key, created = now, cache = 'hit' }, { model = model }, nil, {
-      prompt = tonumber(row[2]), completion = tonumber(row[3]), cached = tonumber(row[4]), ms = tonumber(row[5]), first = 0,
-    })
-  end
+  if not row[1] or (expected and row[1] ~= expected) then return end
+  touch(entry)
+  record(request, { account = account, key = key, created = now, cache = 'hit' }, { model = model }, nil, {
+    prompt = tonumber(row[2]), completion = tonumber(row[3]), cached = tonumber(row[4]), ms = tonumber(row[5]), first = 0,
+  })
   return row[1]
 end
 

@@ -4,6 +4,7 @@ A lone command leaves at once, and those that come while others are under way le
 pool spends five system calls on each command, which was a quarter of a request's cost. It still connects.
 """
 
+import os
 import ssl
 from collections import deque
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from llm_server.sockets import send_all
 Argument = bytes | str | int | float
 Command = tuple[Argument, ...]
 pack: Callable[[Command], bytes] = hiredis.pack_command  # type: ignore[assignment]
-_AT_ONCE = 4096  # bytes that an idle socket takes without making its caller wait
+BATCH = 8  # calls that leave without waiting for more, so that Redis works on them while this process goes on
 
 
 class Channel:
@@ -40,6 +41,13 @@ class Channel:
 
     def send(self, data: bytes) -> None:
         send_all(self._socket, data)
+
+    def offer(self, data: bytes) -> bytes:
+        """Send what can go without waiting, and return the rest. An error is left for `send` to meet."""
+        if self._readable is not None:  # TLS cannot do that
+            with suppress(OSError):
+                return data[os.write(self._socket.fileno(), data) :]
+        return data
 
     def reply(self) -> Any:
         while (reply := self._parser.gets()) is False:
@@ -64,7 +72,7 @@ class Wire:
         self._timeout = timeout
         self._unsent: list[bytes] = []
         self._awaited: deque[AsyncResult[Any] | None] = deque()  # None: nobody wants that reply
-        self._channel: Channel | None = None
+        self._idle: Channel | None = None  # the connection, unless the writer is in the middle of a write
         self._answered = 0
         self._wake = Event()
         self._session: Any = None
@@ -72,16 +80,15 @@ class Wire:
     def call(self, *commands: Command) -> Any:
         """Send the commands together, and return the last one's reply."""
         # Packed here, so that an argument that cannot be sent fails its own call alone.
-        data = b"".join(map(pack, commands))
+        self._unsent.append(b"".join(map(pack, commands)))
         alone = not self._awaited
         result: AsyncResult[Any] = AsyncResult()
         self._awaited += [None] * (len(commands) - 1)
         self._awaited.append(result)
-        if alone and self._channel and len(data) <= _AT_ONCE:
-            with suppress(OSError):  # the reader finds out too
-                self._channel.send(data)
-        else:
-            self._unsent.append(data)
+        if self._idle and (alone or len(self._unsent) == BATCH):
+            rest = self._idle.offer(b"".join(self._unsent))
+            self._unsent = [rest] if rest else []
+        if self._unsent:
             self._wake.set()
         if self._session is None:
             self._session = gevent.spawn(self._run)
@@ -99,14 +106,14 @@ class Wire:
         channel, parts = None, []
         problem: object = "closed"
         try:
-            channel = self._channel = Channel(self._pool)
+            channel = Channel(self._pool)
             parts = [gevent.spawn(_caught, part, channel) for part in (self._write, self._read, self._watch)]
             problem = gevent.wait(parts, count=1)[0].value
         except redis.RedisError as error:
             problem = error
         finally:
-            self._channel = None
             gevent.killall(parts)
+            self._idle = None
             if channel:
                 channel.close()
             awaited, self._awaited, self._unsent, self._session = self._awaited, deque(), [], None
@@ -116,8 +123,9 @@ class Wire:
     def _write(self, channel: Channel) -> None:
         while self._wake.wait():
             self._wake.clear()
-            commands, self._unsent = self._unsent, []
+            commands, self._unsent, self._idle = self._unsent, [], None
             channel.send(b"".join(commands))
+            self._idle = channel
 
     def _read(self, channel: Channel) -> None:
         awaited = self._awaited

@@ -1,7 +1,8 @@
 """The chart in docs/performance.md."""
 
 import statistics
-from collections.abc import Mapping
+
+from benchmarks.tables import Figures, best_peer
 
 COLOURS = {"LiteLLM": "#8c959f", "llm-server": "#0969da", "vllm-router": "#c8ced4"}
 PANELS = {
@@ -12,14 +13,12 @@ PANELS = {
 }
 
 
-def draw(figures: Mapping[str, Mapping[str, list[float]]]) -> str:
+def draw(figures: Figures) -> str:
     parts = ['<rect width="800" height="270" rx="8" fill="#fff"/>']
     for number, (measure, title) in enumerate(PANELS.items()):
         values = {name: statistics.median(each) for name, each in figures[measure].items() if each}
-        values["LiteLLM"] = (max if measure == "requests" else min)(
-            values["LiteLLM x1"], values["LiteLLM x2"]
-        )
-        shown = {name: values[name] - values["direct"] * (measure == "latency") for name in COLOURS}
+        values["LiteLLM"] = values[best_peer(figures, measure)]
+        shown = {name: values[name] - (values["direct"] if measure == "latency" else 0) for name in COLOURS}
         left, top = 20 + 395 * (number % 2), 30 + 125 * (number // 2)
         parts.append(f'<text x="{left}" y="{top}" font-weight="600">{title}</text>')
         for row, (name, value) in enumerate(shown.items()):

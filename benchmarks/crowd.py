@@ -3,12 +3,11 @@
 import asyncio
 import resource
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 from benchmarks.load import Answer, Client, chat_body
-from benchmarks.systems import System, set_engine, simulated_engine
+from benchmarks.systems import System, set_engine
 
 TOKENS = 4
 PATIENCE = 90  # seconds for all the replies, once the engine runs
@@ -17,13 +16,14 @@ PATIENCE = 90  # seconds for all the replies, once the engine runs
 @dataclass
 class Crowd:
     whole: int
+    failed: int  # the rest were still on their way after PATIENCE
     megabytes: float
     slowest_probe: float  # seconds
     arrival_cpu: float  # seconds
     drain_cpu: float
 
 
-async def gather_crowd(system: System, engine: System, streams: int, probe: str = "/healthz") -> Crowd:
+async def gather_crowd(system: System, engine: System, streams: int) -> Crowd:
     """The engine starts nothing until every stream is in and has waited for six seconds."""
     set_engine(engine, hold=True)
     keys, clients, replies = system.keys(100), [], []
@@ -40,18 +40,19 @@ async def gather_crowd(system: System, engine: System, streams: int, probe: str 
             break
     prober, slowest, deadline = await Client.open(system.url), 0.0, time.perf_counter() + 6
     while time.perf_counter() < deadline:
-        slowest = max(slowest, (await prober.send(probe)).seconds)
+        slowest = max(slowest, (await prober.send(system.probe)).seconds)
         await asyncio.sleep(0.02)
     megabytes, released = system.megabytes(), system.cpu_seconds()
     set_engine(engine)
     await asyncio.wait(replies, timeout=PATIENCE)
     whole = sum(map(_is_whole, replies))
+    failed = sum(reply.done() for reply in replies) - whole
     drained = system.cpu_seconds()
     for client, reply in zip(clients, replies, strict=True):
         reply.cancel()
         client.close()
     prober.close()
-    return Crowd(whole, megabytes, slowest, arrived - began, drained - released)
+    return Crowd(whole, failed, megabytes, slowest, arrived - began, drained - released)
 
 
 def _is_whole(reply: asyncio.Future[Answer]) -> bool:
@@ -63,15 +64,3 @@ def _is_whole(reply: asyncio.Future[Answer]) -> bool:
 def raise_file_limit() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536) if hard > 0 else 65536, hard))
-
-
-def report(starts: Mapping[str, Callable[[str, int, str], AbstractContextManager[System]]]) -> None:
-    raise_file_limit()
-    probes = {"llm-server": "/healthz", "LiteLLM x1": "/health/liveliness", "vllm-router": "/liveness"}
-    print("\n| Streams | System | Whole replies | Memory, MB | Slowest probe, ms |\n|---|---|---|---|---|")
-    for name, start in starts.items():
-        for streams in (5000, 10_000) if name == "llm-server" else (5000,):
-            with simulated_engine() as engine, start(engine.url, 8, "openai") as system:
-                crowd = asyncio.run(gather_crowd(system, engine, streams, probes[name]))
-            cells = f"{crowd.whole:,} | {crowd.megabytes:,.0f} | {crowd.slowest_probe * 1000:,.0f}"
-            print(f"| {streams:,} | {name} | {cells} |", flush=True)

@@ -140,7 +140,8 @@ def percentile(values: Sequence[float], share: float) -> float:
 
 
 def with_spread(values: Sequence[float]) -> str:
-    """The median, and the least and the most."""
+    """The median, and the least and the most unless they read the same."""
     median = statistics.median(values)
-    digits = 0 if median >= 100 else 1 if median >= 10 else 2
-    return f"{median:,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+    digits = 0 if median >= 200 or median == 0 else 1 if median >= 1 else 2
+    middle, least, most = (f"{value:,.{digits}f}" for value in (median, min(values), max(values)))
+    return middle if least == most else f"{middle} ({least} to {most})"

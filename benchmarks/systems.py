@@ -38,6 +38,7 @@ class System:
     url: str
     pid: int = 0
     store: Store | None = None
+    probe: str = "/healthz"  # its route that says only that the process is alive
 
     def keys(self, count: int, tier: str = "default") -> list[str]:
         """Each of an account of its own, where the system has accounts."""
@@ -135,6 +136,7 @@ def litellm(engine_url: str, processes: int) -> Iterator[System]:
         command = [installed("litellm"), "--config", file.name, "--host", "127.0.0.1", "--port", port]
         command += ["--num_workers", processes, "--telemetry", "False"]
         with started(command, port, "/health/liveliness", env) as system:
+            system.probe = "/health/liveliness"
             yield system
 
 
@@ -145,6 +147,7 @@ def vllm_router(engine_url: str) -> Iterator[System]:
     command = [installed("vllm-router"), "--worker-urls", engine_url, "--host", "127.0.0.1", "--port", port]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), "--log-level", "error"]
     with started([*command, "--policy", "round_robin"], port, "/health") as system:
+        system.probe = "/liveness"
         yield system
 
 

@@ -22,8 +22,6 @@ from llm_server.web.requests import Reader, Request
 
 log = logging.getLogger(__name__)
 
-LINGER_SECONDS = 10  # how long a client that has been refused may go on sending
-
 _date = functools.lru_cache(maxsize=1)(format_date_time)
 
 
@@ -50,7 +48,7 @@ class Connections:
                 headers = [("content-type", "application/json"), ("content-length", str(len(body)))]
                 status = f"{error.status} {HTTPStatus(error.status).phrase}"
                 send_all(client, _head(status, headers, "Connection: close") + body)
-            reader.linger(LINGER_SECONDS)
+            reader.linger()
 
     def _answer(self, request: Request, client: socket.socket) -> bool:
         """Returns whether the connection can take another request."""

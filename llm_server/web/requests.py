@@ -4,7 +4,7 @@ import functools
 import socket
 from collections import deque
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import unquote_to_bytes
 
 import httptools
@@ -14,9 +14,11 @@ from llm_server.sockets import Watch
 
 # Longer than proxies keep an idle connection (60 s), so that they never reuse one that we have just closed.
 KEEP_ALIVE_SECONDS = 75
+LINGER_SECONDS = 10  # how long a client that has been refused may go on sending
 MAX_LINE_BYTES = 8190
 MAX_HEADERS = 100
 _MAX_HEAD_BYTES = (MAX_HEADERS + 1) * (MAX_LINE_BYTES + 2)
+_BAD_URL = "the URL is malformed, or holds characters that must be percent-encoded"
 
 
 class Request:
@@ -66,10 +68,12 @@ class Reader:
         """Raises OSError if none comes, and GatewayError for one that is not valid."""
         deadline = monotonic() + KEEP_ALIVE_SECONDS
         while not self._ready:
-            if self._error:
-                raise self._error
             if self._arriving:  # it has had its answer
                 self._arriving.unread.clear()
+                if self._error:
+                    self.linger()  # a second answer would pass for the next request's
+            if self._error:
+                raise self._error
             self._parse(self._receive(deadline))
         return self._ready.popleft()
 
@@ -81,10 +85,10 @@ class Reader:
             self._client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
         self._parse(self._receive(monotonic() + (self._client.gettimeout() or KEEP_ALIVE_SECONDS)))
 
-    def linger(self, seconds: float) -> None:
+    def linger(self) -> NoReturn:
         """Closing with a request unread would reset the connection before the client has read its answer."""
         self._client.shutdown(socket.SHUT_WR)
-        deadline = monotonic() + seconds
+        deadline = monotonic() + LINGER_SECONDS
         while True:
             self._receive(deadline)
 
@@ -117,6 +121,8 @@ class Reader:
             if key := _environ_key(name):
                 text = value.rstrip(b" \t").decode("latin-1")
                 environ[key] = f"{environ[key]},{text}" if key in environ else text
+        if len(environ.get("CONTENT_LENGTH", "")) > 20:  # the parser takes any number of zeros; int does not
+            raise _not_http("Content-Length is too long")
         self._pending = 0
         self._arriving = Request(self, environ, parser.should_keep_alive())
         self._ready.append(self._arriving)
@@ -151,7 +157,7 @@ class Reader:
             except httptools.HttpParserError as error:
                 cause = error.__context__ or error
                 # The parser's reasons are fixed phrases, but that for a URL quotes it, and may hold a key.
-                reason = "Invalid URL" if isinstance(cause, httptools.HttpParserInvalidURLError) else cause
+                reason = _BAD_URL if isinstance(cause, httptools.HttpParserInvalidURLError) else cause
                 self._error = cause if isinstance(cause, GatewayError) else _not_http(str(reason))
         if self._pending > _MAX_HEAD_BYTES:
             self._error = _too_many_headers()

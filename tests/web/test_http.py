@@ -97,11 +97,12 @@ def test_requests_are_answered_in_order_however_they_are_cut(gateway, raw, seed)
         (b"GET http://[sk-mistyped/ HTTP/1.1\r\n\r\n", 400, "invalid_http"),
         (b"POST / HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\n", 400, "invalid_http"),
         (b"POST / HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n", 400, "invalid_http"),
+        (b"POST / HTTP/1.1\r\nContent-Length: " + b"0" * 5000 + b"\r\n\r\n", 400, "invalid_http"),
         (b"CONNECT a:443 HTTP/1.1\r\n\r\n", 400, "invalid_http"),
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400, "invalid_http"),
         (b"\x16\x03\x01\x02\x00\x01", 400, "invalid_http"),
     ],
-    ids=["header", "endless", "many", "url", "colon", "host", "lengths", "both", "connect", "http2", "tls"],
+    ids=["line", "huge", "many", "url", "colon", "host", "lengths", "both", "zeros", "connect", "h2", "tls"],
 )
 def test_what_is_not_http_gets_an_error_in_openais_shape_after_earlier_answers(
     gateway, raw, data, status, code
@@ -147,6 +148,26 @@ def test_body_that_stalls_stops_or_breaks_is_a_408(start_gateway):
             assert (headers["connection"], client.file.read()) == ("close", b"")
 
 
+def test_body_that_breaks_after_its_refusal_gets_no_second_answer(raw):
+    raw.send(head("sk-wrong", "Transfer-Encoding: chunked", length=None))
+    assert raw.reply()[0] == 401
+    raw.send(b"nonsense\r\n")
+    assert raw.file.read() == b""
+
+
+def test_url_with_bare_utf_8_as_curl_sends_it_is_told_what_to_do(raw):
+    raw.send("GET /v1/files?after=é HTTP/1.1\r\n\r\n".encode())
+    status, _, body = raw.reply()
+    assert (status, b"percent-encoded" in body) == (400, True)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_base_url_that_ends_in_a_slash_is_redirected_without_leaving_tls(raw, scheme):
+    raw.send(head("sk-any", f"X-Forwarded-Proto: {scheme}", target="/v1//chat/completions") + BODY)
+    status, headers, _ = raw.reply()
+    assert (status, headers["location"]) == (308, f"{scheme}://a/v1/chat/completions")
+
+
 def test_head_has_no_body_and_keeps_the_connection(raw):
     raw.send(PROBE.replace(b"GET", b"HEAD") + PROBE)
     assert raw.file.readline().startswith(b"HTTP/1.1 200")
@@ -173,6 +194,9 @@ def test_create_app_runs_under_stock_gunicorn(gateway, tmp_path):
     command = [sys.executable, "-m", "gunicorn", "-k", "gevent", "-b", f"127.0.0.1:{port}"]
     command += ["--no-control-socket", f"llm_server.app:create_app({str(gateway.file)!r})"]
     with Part(command, tmp_path / "log", url, lambda: answers(f"{url}/readyz")):
+        # What Flask makes of this one must not be remembered for those that follow.
+        websocket = {"connection": "upgrade", "upgrade": "websocket"}
+        assert requests.post(f"{url}/v1/chat/completions", headers=websocket, timeout=20).status_code == 400
         for _ in range(2):
             reply = requests.post(
                 f"{url}/v1/chat/completions",

@@ -26,6 +26,7 @@ from llm_server.store.connection import StoreError
 PATHS = frozenset({"/v1/chat/completions", "/v1/completions", "/v1/embeddings"})
 MOST_REMEMBERED = 512
 MOST_ENTRY_BYTES = 16384
+MOST_ANSWER_BYTES = 131072  # `echo` and `n` can make a megabyte of a small entry
 _ANSWER_KEY = "llm_server.answer"
 
 
@@ -72,7 +73,8 @@ class Repeats:
             if len(events) <= MOST_ENTRY_BYTES:
                 hit = KnownHit(reply.entry, events, reply.name, encode(caller.account))
                 answer = {key: Raw(encode(each)) if key != "id" else each for key, each in answer.items()}
-                self._remember(name, Repeat(hit, reply, answer, config, engines))
+                if sum(map(len, answer.values())) <= MOST_ANSWER_BYTES:
+                    self._remember(name, Repeat(hit, reply, answer, config, engines))
         return response
 
     def _remember(self, name: bytes, repeat: Repeat) -> None:

@@ -81,7 +81,7 @@ class Callers:
         caller = self._holder(row)
         assert caller.key
         seen = Presumption(hashed, row[0], row[1], caller.key.expires, caller.tier.requests_per_minute or 0)
-        self._regulars[hashed] = structs.replace(caller, presumption=seen)
+        self._regulars[hashed] = structs.replace(caller, presumption=seen, over_limit=False)
         if len(self._regulars) > MOST_REGULARS:
             del self._regulars[next(iter(self._regulars))]
         return caller

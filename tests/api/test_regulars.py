@@ -48,3 +48,13 @@ def test_each_request_counts_once_across_keys_whether_it_is_good_or_bad(start_ga
     assert gateway.chat(key=two, n=-1).status_code == 429
     assert len(gateway.engine.requests) == 5
     gateway.wait_idle()
+
+
+def test_refusal_at_the_very_edge_of_the_limit_is_not_repeated_from_memory(start_gateway):
+    gateway = start_gateway(tiers={"many": {"requests_per_minute": 600}})
+    key, limits = gateway.new_key("edge", tier="many"), gateway.store.names.limits + "edge"
+    # A debt drains in fractions, and Lua writes this one as 599.
+    gateway.store.redis.hset(limits, mapping={"requests": 599 + 1e-12, "requests_at": 10**15})
+    assert gateway.chat(key=key).status_code == 429
+    gateway.store.redis.delete(limits)
+    assert gateway.chat(key=key).ok

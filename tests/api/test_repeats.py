@@ -83,3 +83,13 @@ def test_repeat_sees_an_entry_that_was_written_anew(gateway):
     for reply in (ask(), ask()):
         text = reply.json()["choices"][0]["message"]["content"]
         assert (reply.headers["x-cache"], text) == ("hit", "Second thoughts.")
+
+
+def test_large_answer_to_a_small_entry_is_not_kept(start_gateway):
+    gateway = start_gateway({"context": 8192})
+    body = {"model": "chat", "prompt": "Something " * 1000, "temperature": 0, "echo": True, "n": 16}
+    counts = []
+    for cache in ("miss", "hit", "hit"):
+        assert gateway.post("/v1/completions", body).headers["x-cache"] == cache
+        counts.append(gateway.engine.paths.count("/tokenize"))
+    assert counts[2] > counts[1]

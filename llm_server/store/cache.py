@@ -1,4 +1,4 @@
-"""The response cache, as the operator sees it. Requests read it in admit.lua and fill it in finish.lua."""
+"""The response cache, as the operator sees it. Requests read and fill it through lua/_cache.lua."""
 
 from llm_server.store.connection import Store
 

@@ -50,9 +50,9 @@ class Store:
         self.redis: Any = redis.Redis(connection_pool=pool)
         self._wire = Wire(pool, timeout) if is_module_patched("socket") else None
 
-    def apart(self, *, connections: int = 1, timeout: float = TIMEOUT_SECONDS) -> "Store":
+    def apart(self, *, timeout: float = TIMEOUT_SECONDS) -> "Store":
         """The same Redis on connections of its own, for work that blocks or must not wait its turn."""
-        return Store(self.server, connections=connections, timeout=timeout)
+        return Store(self.server, connections=1, timeout=timeout)
 
     def run(self, script: str, *args: Argument, after: Command = ()) -> Any:
         """Run lua/`script`.lua. `after` is a command to run first, in the same round trip."""

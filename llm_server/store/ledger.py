@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Entry(Struct, frozen=True, array_like=True):
-    """`record` in lua/_ending.lua writes these fields in this order. Times are in milliseconds.
+    """`record` in lua/_ledger.lua writes these fields in this order. Times are in milliseconds.
 
     The token counts are those of the reply's usage. With `cache` "hit" or "shared" they cost no engine
     work, and `engine_ms` is the time that was saved.

@@ -1,6 +1,7 @@
 #!lua flags=allow-oom
 -- A worker takes the next jobs from a backend's RQ queue, having waited for one ring of its bell.
--- ARGV: the backend; how many at most; a name for this attempt, which every later step must give.
+-- ARGV: the backend; how many at most; a name for this attempt. That and a job's number, from 1, make its
+--       holder, which every later step must give.
 -- Result: for each, {the job, RQ's job data, slot, what the slot holds}.
 --include base
 local backend, most, holder = ARGV[1], tonumber(ARGV[2]), ARGV[3]

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+import gevent
 from flask import Response
 from msgspec import Raw, Struct
 from msgspec.json import encode
@@ -25,6 +26,7 @@ from llm_server.store.connection import StoreError
 
 PATHS = frozenset({"/v1/chat/completions", "/v1/completions", "/v1/embeddings"})
 MOST_REMEMBERED = 512
+FORGET_SECONDS = 60  # so that a reply's text does not outlast its entry for long
 MOST_ENTRY_BYTES = 16384
 MOST_ANSWER_BYTES = 131072  # `echo` and `n` can make a megabyte of a small entry
 _ANSWER_KEY = "llm_server.answer"
@@ -50,6 +52,8 @@ class Repeats:
         self._app = app
         self._pipeline = pipeline
         self._known: dict[bytes, Repeat] = {}  # the least recently used first
+        self._forgetting = gevent.get_hub().loop.timer(FORGET_SECONDS, FORGET_SECONDS, ref=False)
+        self._forgetting.start(self._known.clear)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         exchange: Exchange = environ[ENVIRON_KEY]

@@ -55,7 +55,7 @@ class Connections:
         self.answering += 1
         try:
             return self._run_app(request, client)
-        except OSError:
+        except (ConnectionError, TimeoutError):  # the client has gone, or has stopped reading
             raise
         except Exception as error:
             log.error("%s", kind_and_place(error))

@@ -2,8 +2,10 @@
 
 import time
 
+import gevent
 import pytest
 
+from llm_server.api import repeats
 from llm_server.store.cache import clear_cache
 from tests.support.parts import wait_until
 
@@ -93,3 +95,12 @@ def test_large_answer_to_a_small_entry_is_not_kept(start_gateway):
         assert gateway.post("/v1/completions", body).headers["x-cache"] == cache
         counts.append(gateway.engine.paths.count("/tokenize"))
     assert counts[2] > counts[1]
+
+
+def test_remembered_replies_are_forgotten_without_any_request(monkeypatch):
+    monkeypatch.setattr(repeats, "FORGET_SECONDS", 0.01)
+    middleware = repeats.Repeats(None, None)
+    for name in (b"first", b"second"):
+        middleware._remember(name, "a reply")
+        wait_until(lambda: gevent.sleep(0.01) or not middleware._known)
+    middleware._forgetting.close()

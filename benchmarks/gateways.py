@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import chart, crowd, measures, systems, tables
 from benchmarks.load import with_spread
-from benchmarks.measures import TOKENS, load, real_rate
+from benchmarks.measures import TOKENS, load
 from benchmarks.systems import System
 from benchmarks.tables import Figures
 from tests.support.parts import llama_server
@@ -66,13 +66,15 @@ def run_idle(names: list[str], repeats: int, figures: Figures) -> None:
 def run_real(names: list[str], pairs: int, figures: Figures) -> None:
     """The engine's own speed drifts, so each run has a direct one next to it, before and after by turns."""
     with tempfile.TemporaryDirectory() as folder, llama_server(folder, slots=2, context=512) as engine:
+        direct = System(engine.url, engine.pid)
         for name in names:
             with STARTS[name](engine.url, 2, "llama.cpp") as system:
-                asyncio.run(real_rate(system))
-                sides = [("real_direct", System(engine.url)), ("real", system)]
+                measures.real(system, direct)
+                sides = [("_direct", direct), ("", system)]
                 for _ in range(pairs):
-                    for measure, side in sides:
-                        figures[measure][name].append(asyncio.run(real_rate(side)))
+                    for suffix, side in sides:
+                        for what, value in measures.real(side, direct).items():
+                            figures[what + suffix][name].append(value)
                     sides.reverse()
             figures["real"]["direct"] += figures["real_direct"][name]
             print(f"real engine: {name}", flush=True)

@@ -142,6 +142,6 @@ def percentile(values: Sequence[float], share: float) -> float:
 def with_spread(values: Sequence[float]) -> str:
     """The median, and the least and the most unless they read the same."""
     median = statistics.median(values)
-    digits = 0 if median >= 200 or median == 0 else 1 if median >= 1 else 2
+    digits = 0 if median >= 120 or median == 0 else 1 if median >= 1 else 2
     middle, least, most = (f"{value:,.{digits}f}" for value in (median, min(values), max(values)))
     return middle if least == most else f"{middle} ({least} to {most})"

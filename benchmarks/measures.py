@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import statistics
+import time
 
 from benchmarks.load import Answer, Client, gaps, keep_asking, percentile, span
 from benchmarks.systems import System, set_engine
@@ -67,7 +68,14 @@ def saturated(system: System, engine: System, seconds: float) -> dict[str, float
     return {"saturated": 10 * (len(ends) - 1) / (ends[-1] - ends[0])}
 
 
-async def real_rate(system: System) -> float:
+def real(system: System, engine: System) -> dict[str, float]:
+    """The engine's share of a core shows whether a gateway leaves it idle, and hardly drifts."""
+    began, before = time.perf_counter(), engine.cpu_seconds()
+    rate = asyncio.run(_real_rate(system))
+    return {"real": rate, "real_busy": (engine.cpu_seconds() - before) / (time.perf_counter() - began)}
+
+
+async def _real_rate(system: System) -> float:
     """Tokens a second while four clients of one account keep two slots full, with two streams each."""
     (key,) = system.keys(1)
 

@@ -71,6 +71,7 @@ def show_ratios(figures: Figures, names: list[str]) -> None:
     gap = row(lambda own, bare: own - bare, ("gap", ""), ("gap", "direct"))
     busy = row(lambda own, bare: 100 * own / bare, ("saturated", ""), ("saturated", "direct"))
     real = row(lambda own, bare: 100 * own / bare, ("real", ""), ("real_direct", ""))
+    working = row(lambda own, bare: 100 * own / bare, ("real_busy", ""), ("real_busy_direct", ""))
     rows = {
         "Added p50 latency: times less than LiteLLM's": ["5", "10", *added],
         "Requests a second: times LiteLLM's": ["5", "10", *faster],
@@ -80,6 +81,7 @@ def show_ratios(figures: Figures, names: list[str]) -> None:
         "The same, for hits whose bytes differ": ["", "", *over_misses("parsed_hits")],
         "Tokens a second through saturated slots: % of direct": ["97", "99", *busy],
         "Tokens a second on llama-server: % of direct": ["95", "99", *real],
+        "The same, for the share of the time that it computes": ["", "", *working],
         "Idle memory, RSS: times less than LiteLLM's": ["2", "3", *times_less("memory")],
         "The same, by PSS": ["", "", *times_less("pss")],
     }

@@ -11,7 +11,7 @@ from llm_server.admin import routes as admin
 from llm_server.api import anthropic, batch, documents, lightllm, openai, probes, responses
 from llm_server.api.envelope import Envelope
 from llm_server.api.failures import handle_errors
-from llm_server.api.repeats import PATHS, Repeats
+from llm_server.api.openai.repeats import PATHS, Repeats
 from llm_server.config import Config, load_config
 from llm_server.errors import SetupError
 from llm_server.pipeline import Pipeline

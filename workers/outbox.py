@@ -87,17 +87,21 @@ class Outbox:
 
     def _emit(self, runs: list[Run]) -> None:
         self._unsent.clear()
-        batches = [(run.lease, _encode(run.unsent)) for run in runs]
+        batches = [(run.lease, run.address, _encode(run.unsent)) for run in runs]
         for run in runs:
             run.unsent = []
         try:
-            self.stop(leases.emit(self._store, batches))
+            unwanted, addresses = leases.emit(self._store, batches)
         except StoreError as error:
             # Their streams may now have a gap, so they must not end as if they were whole.
             log.warning("could not pass on events: %s", error)
             for run in runs:
                 run.broken = True
                 run.stop()
+        else:
+            self.stop(unwanted)
+            for holder, address in addresses.items():
+                self.runs[holder].address = address
 
     def _finish(self, ended: list[tuple[Run, GatewayError | None]]) -> None:
         try:

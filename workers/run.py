@@ -8,7 +8,7 @@ import gevent
 
 from llm_server.errors import EngineError, GatewayError
 from llm_server.generation import Done, Event, Placement, Usage
-from llm_server.store.leases import Hold, Lease, Outcome
+from llm_server.store.leases import Address, Hold, Lease, Outcome
 from llm_server.store.orders import Order
 from llm_server.store.queue import Failure
 from workers.health import Engine
@@ -36,6 +36,7 @@ class Run:
         self.reuse = ""  # where the slot's prefix came from, if it was restored
         self.usage = Usage()  # of the engine calls that have ended
         self.pieces: int | None = None  # written by the engine call under way, if there is one
+        self.address: Address | None = None
         self.unsent: list[Event] = []
         self.events: list[Event] = []  # all of them, if the order wants them whole
         self.first_token_ms: int | None = None

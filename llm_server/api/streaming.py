@@ -1,5 +1,6 @@
 """A reply as server-sent events."""
 
+import random
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -24,7 +25,8 @@ class Encoder(Protocol):
 
 def stream(exchange: Exchange, reply: Reply, encoder: Encoder) -> Response:
     """The headers wait a moment for the first event, so that an early failure gets a real status."""
-    reply.wait(exchange.pipeline.config.server.stream_grace_seconds)
+    # Cut at random, or thousands that came at once would all wake at once, now and for each comment.
+    reply.wait(exchange.pipeline.config.server.stream_grace_seconds * random.uniform(0.75, 1))
     return event_stream(_frames(exchange, reply, encoder))
 
 

@@ -11,6 +11,8 @@ from llm_server.store.connection import Store
 from llm_server.store.queue import Failure
 from llm_server.store.wire import Argument
 
+_MOST_ADDRESSED_BYTES = 16384  # more may need a parcel (lua/_mail.lua)
+
 
 class Hold(Struct, frozen=True):
     """What a slot's last job left in the engine's cache."""
@@ -44,6 +46,13 @@ class Lease(Struct, frozen=True):
 class Claim(Struct, frozen=True):
     lease: Lease
     data: bytes  # RQ's
+
+
+class Address(Struct, frozen=True):
+    """Where a job's only reader gets its events."""
+
+    web: bytes
+    request: bytes
 
 
 class Outcome(Struct, omit_defaults=True):
@@ -85,12 +94,23 @@ def take(store: Store, backend: str, attempt: str, most: int, seconds: int) -> l
     ]
 
 
-def emit(store: Store, batches: Iterable[tuple[Lease, bytes]]) -> list[str]:
-    """Pass on events. Returns the holders that should stop."""
-    args: list[Argument] = []
-    for lease, events in batches:
-        args += (lease.job, lease.holder, events)
-    return [holder.decode() for holder in store.run("emit", *args)]
+def emit(
+    store: Store, batches: Iterable[tuple[Lease, Address | None, bytes]]
+) -> tuple[list[str], dict[str, Address]]:
+    """Pass on events. Returns the holders that should stop, and the addresses that have become known.
+
+    Events with an address cost Redis next to nothing, but only `renew` then says when to stop.
+    """
+    lines: dict[bytes, list[bytes]] = {}
+    others: list[Argument] = []
+    for lease, address, events in batches:
+        if address and len(events) <= _MOST_ADDRESSED_BYTES:
+            lines.setdefault(address.web, []).append(b"%b e%b" % (address.request, events))
+        else:
+            others += (lease.job, lease.holder, events)
+    ready = [arg for web, its_lines in lines.items() for arg in (web, b"\n".join(its_lines))]
+    stop, found = store.run("emit", len(lines), *ready, *others)
+    return [holder.decode() for holder in stop], {holder.decode(): Address(*to) for holder, *to in found}
 
 
 def finish(store: Store, endings: Iterable[Ending]) -> None:

@@ -4,11 +4,12 @@ from collections import Counter
 import pytest
 
 from llm_server.errors import GatewayError
+from llm_server.store import leases
 from llm_server.store.admission import BATCH_PRIORITY, CacheBounds
 from llm_server.store.health import report_down
 from llm_server.store.queue import Failure, cancel_account
 from tests.support.parts import wait_until
-from tests.support.scheduler import Scheduler
+from tests.support.scheduler import WEB, Scheduler
 
 BROKEN = Failure(502, "engine_error", "It broke.")
 
@@ -306,3 +307,22 @@ def test_backend_stays_up_while_any_worker_reaches_it(scheduler):
     assert (queue.start(), queue.redis.zcard(queue.names.waiting)) == ([], 1)
     with pytest.raises(GatewayError, match="No engine"):
         queue.submit("x")
+
+
+def test_only_a_stream_that_nobody_can_join_is_addressed_directly_and_it_never_starts_again(scheduler):
+    queue = scheduler(a=3)
+    queue.submit("ann", stream=True)
+    queue.submit("ann", stream=True, entry="e", read=True, share=True)
+    queue.submit("ann")
+    own, shared, plain = (lease for lease, _, _ in queue.start())
+    with queue.redis.pubsub(ignore_subscribe_messages=False) as inbox:
+        inbox.subscribe(queue.names.inbox + WEB)
+        inbox.get_message(timeout=10)
+        stop, addresses = leases.emit(queue.store, [(lease, None, b"[1]") for lease in (own, shared, plain)])
+        assert (stop, addresses) == ([], {own.holder: leases.Address(WEB.encode(), b"req0")})
+        leases.emit(queue.store, [(own, addresses[own.holder], b"[2]")])
+        leases.emit(queue.store, [(own, addresses[own.holder], b"[%b]" % (b"3" * 300_000))])
+        queue.expire(own)
+        told = [inbox.get_message(timeout=10)["data"][:14] for _ in range(4)]
+    assert [*told[:2], told[2][:6], told[3][:6]] == [b"req0,req1 e[1]", b"req0 e[2]", b"req0 p", b"req0 x"]
+    assert queue.start() == []

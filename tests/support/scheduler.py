@@ -34,7 +34,7 @@ class Scheduler:
             report_up(self.store, backend, "worker", EngineInfo("llama.cpp", count, 4096, "weights"))
             self.redis.hset(self.names.backend + backend, "up_until", 2**50)
 
-    def submit(self, account, **terms):
+    def submit(self, account, stream=False, **terms):
         """Returns what admit does. Terms are an Admission's fields."""
         number = next(self._numbers)
         usual = NO_LIMITS | {
@@ -46,7 +46,7 @@ class Scheduler:
         admission = Admission(account=account, **usual | terms)
         order = Order(VERSION, Work(()), "m", account, "scope", (), admission.prompt)
         admitted = admit(
-            self.store, admission, order, WEB, Caller(Account(account), TierConfig()), stream=False
+            self.store, admission, order, WEB, Caller(Account(account), TierConfig()), stream=stream
         )
         self.admissions[admission.id] = self.last = admission
         return admitted

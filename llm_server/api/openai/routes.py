@@ -17,8 +17,8 @@ from llm_server.api.openai.completions import (
 )
 from llm_server.api.openai.embeddings import EmbeddingBody, embedding_reply, embedding_request
 from llm_server.api.openai.models import model_entry, model_list
+from llm_server.api.openai.repeats import whole_reply
 from llm_server.api.regulars import presuming
-from llm_server.api.repeats import whole_reply
 from llm_server.terms import check_messages
 
 blueprint = Blueprint("openai", __name__, url_prefix="/v1")

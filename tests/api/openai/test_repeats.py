@@ -5,7 +5,7 @@ import time
 import gevent
 import pytest
 
-from llm_server.api import repeats
+from llm_server.api.openai import repeats
 from llm_server.store.cache import clear_cache
 from tests.support.parts import wait_until
 

@@ -17,7 +17,15 @@ from llm_server.errors import SetupError
 from llm_server.pipeline import Pipeline
 
 # What decides how a URL is matched. An offer of a WebSocket matches no route.
-_PLACE = ("REQUEST_METHOD", "HTTP_UPGRADE", "HTTP_HOST", "SCRIPT_NAME", "PATH_INFO", "QUERY_STRING")
+_PLACE = (
+    "REQUEST_METHOD",
+    "HTTP_UPGRADE",
+    "HTTP_HOST",
+    "SCRIPT_NAME",
+    "PATH_INFO",
+    "QUERY_STRING",
+    "wsgi.url_scheme",
+)
 
 
 class _App(Flask):
@@ -29,9 +37,6 @@ class _App(Flask):
 
     def create_url_adapter(self, request: Request | None) -> MapAdapter | None:
         if request is None or request.environ["PATH_INFO"] not in PATHS:
-            # A redirect must not lead out of TLS. The header needs no trust, as it can only ask for more.
-            if request and request.environ.get("HTTP_X_FORWARDED_PROTO") == "https":
-                request.environ["wsgi.url_scheme"] = "https"
             return super().create_url_adapter(request)
         place = tuple(map(request.environ.get, _PLACE))
         if place not in self._adapters:

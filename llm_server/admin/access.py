@@ -59,7 +59,7 @@ def sign_in() -> Response:
         token,
         max_age=sessions.SESSION_SECONDS,
         path=None,
-        secure=_over_tls(),
+        secure=request.is_secure or request.headers.get("origin", "").startswith("https://"),
         httponly=True,
         samesite="Strict",
     )
@@ -119,10 +119,3 @@ def _describe(token: str) -> Response:
             "models": list(config.models),
         }
     )
-
-
-def _over_tls() -> bool:
-    """These headers need no trust: all that they can do is make the cookie stricter."""
-    headers = request.headers
-    forwarded, origin = headers.get("x-forwarded-proto"), headers.get("origin", "")
-    return request.is_secure or forwarded == "https" or origin.startswith("https://")

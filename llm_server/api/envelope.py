@@ -21,6 +21,9 @@ class Envelope:
         exchange = environ[ENVIRON_KEY] = Exchange(pipeline, environ)
         if client := environ.get("gunicorn.socket"):
             client.settimeout(pipeline.config.limits.client_timeout_seconds)
+        # For redirects and the admin's cookie. The header needs no trust, as it can only ask for more TLS.
+        if environ.get("HTTP_X_FORWARDED_PROTO") == "https":
+            environ["wsgi.url_scheme"] = "https"
         cors = self._cors(environ) if "HTTP_ORIGIN" in environ else []
 
         def start(status: str, headers: Headers, exc_info: Any = None) -> Any:

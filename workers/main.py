@@ -37,7 +37,7 @@ class WorkerProcess:
         self._outbox = Outbox(self._store)
         self._engines: dict[str, Engine] = {}
         self._watchers = Group()
-        self._slots: set[gevent.Greenlet[..., bool]] = set()
+        self._slots = Group()
         self._name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self._started = int(time.time())
         self._draining = False
@@ -76,17 +76,12 @@ class WorkerProcess:
 
     def _watch(self, engine: Engine) -> None:
         """A backend that was taken out of the settings is served for as long as jobs can still reach it."""
-        slots: set[gevent.Greenlet[..., bool]] = set()
+        slots = Group()
         with closing(Intake(self._store, engine)) as intake:
             while engine.needed or engine.id in self.config.backends:
                 engine.look()
-                slots &= self._slots
                 while len(slots) < engine.slots:
-                    slots.add(
-                        slot := gevent.spawn(SlotWorker(self._store, engine, intake, self._outbox).work)
-                    )
-                    self._slots.add(slot)
-                    slot.link(self._slots.remove)
+                    self._slots.add(slots.spawn(SlotWorker(self._store, engine, intake, self._outbox).work))
                 engine.report()
                 engine.rest()
         del self._engines[engine.id]

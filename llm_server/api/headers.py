@@ -21,7 +21,7 @@ EXPOSED = ", ".join(
 def standing(caller: Caller, reply: Reply | None, newcomer_wait_ms: int) -> Headers:
     """A limit that the tier does not have gets no limit or remaining header."""
     tier = caller.tier
-    ahead, wait_ms, token_debt = 0, newcomer_wait_ms, caller.token_debt
+    ahead, wait_ms = 0, newcomer_wait_ms
     headers = []
     if reply:
         admitted = reply.admitted
@@ -31,18 +31,17 @@ def standing(caller: Caller, reply: Reply | None, newcomer_wait_ms: int) -> Head
         ("x-queue-position", str(ahead)),
         ("x-queue-estimated-wait", f"{wait_ms / 1000:.12g}"),
         ("x-ratelimit-reset-requests", duration(max(wait_ms / 1000, caller.next_request_seconds))),
-        ("x-ratelimit-reset-tokens", duration(token_debt * 60 / (tier.tokens_per_minute or 1))),
+        ("x-ratelimit-reset-tokens", duration(caller.token_debt * 60 / (tier.tokens_per_minute or 1))),
     ]
-    if limit := tier.requests_per_minute:
-        headers += [
-            ("x-ratelimit-limit-requests", str(limit)),
-            ("x-ratelimit-remaining-requests", str(max(0, int(limit - caller.request_debt)))),
-        ]
-    if limit := tier.tokens_per_minute:
-        headers += [
-            ("x-ratelimit-limit-tokens", str(limit)),
-            ("x-ratelimit-remaining-tokens", str(max(0, limit - token_debt))),
-        ]
+    for kind, limit, debt in (
+        ("requests", tier.requests_per_minute, caller.request_debt),
+        ("tokens", tier.tokens_per_minute, caller.token_debt),
+    ):
+        if limit:
+            headers += [
+                (f"x-ratelimit-limit-{kind}", str(limit)),
+                (f"x-ratelimit-remaining-{kind}", str(max(0, math.floor(limit - debt)))),
+            ]
     return headers
 
 

@@ -3,11 +3,13 @@
 import json
 import random
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import requests
 
-from llm_server.documents import DEFAULT_INSTRUCTIONS
+from llm_server.pipeline.documents import DEFAULT_INSTRUCTIONS
 from tests.support.gateway import sse_data, streamed_text
 
 # Each is one token, with a space before it.
@@ -107,7 +109,8 @@ class Direct(Side):
     def chat(self, messages):
         """The window slides: the oldest turns go until the prompt and its reply fit."""
         kept = list(messages)
-        while self._count(kept) + self.size(32) > self.size(2048):
+        may_overflow = sum(len(each["content"]) for each in kept) > 2 * self.size(2048)
+        while may_overflow and self._count(kept) + self.size(32) > self.size(2048):
             del kept[1:3]
         return super().chat(kept, len(kept) < len(messages))
 
@@ -123,7 +126,7 @@ class Direct(Side):
         return len(self.post("/tokenize", {"content": prompt, "parse_special": True}).json()["tokens"])
 
 
-# A client is a generator of its answers. It yields None halfway.
+# A kind of client is a generator of its answers, each asked for when the last has come.
 
 
 def agent(side, rng):
@@ -131,7 +134,7 @@ def agent(side, rng):
     size = side.size
     tools = [{"name": f"tool{number}", "description": prose(rng, 36)} for number in range(size(500) // 50)]
     system = f"{prose(rng, size(1000) - 50 * len(tools))}\n{json.dumps(tools)}"
-    yield from _conversation(side, rng, [message("system", system)], 8)
+    yield from _conversation(side, rng, [message("system", system)])
 
 
 def chat(side, rng):
@@ -139,29 +142,30 @@ def chat(side, rng):
     messages = [message("system", prose(rng, size(30)))]
     for _ in range(15):
         messages += [_user_turn(side, rng), message("assistant", prose(rng, size(32)))]
-    yield from _conversation(side, rng, messages, 12)
+    yield from _conversation(side, rng, messages)
 
 
 def reader(side, rng):
     questions = [f"{prose(rng, side.size(16))}?" for _ in range(5)]
     yield side.load(prose(rng, side.size(1500)))
-    for number, question in enumerate([*questions, questions[0]]):
-        if number == 3:
-            yield None
-        yield side.ask(question)
+    yield from map(side.ask, [*questions, questions[0]])
 
 
 def stranger(side, rng):
-    """Nothing can be reused, yet each prompt looks like a conversation, so the gateway saves it in vain."""
-    for _ in range(2):
+    """Nothing can be reused, yet each prompt looks like a conversation, which is worth saving."""
+    while True:
         texts = [prose(rng, side.size(tokens)) for tokens in (300, 100, 50, 50)]
         yield side.chat(list(map(message, ("system", "user", "assistant", "user"), texts)))
 
 
-def _conversation(side, rng, messages, turns):
-    for turn in range(turns):
-        if turn == turns // 2:
-            yield None
+def questioner(side, rng):
+    """With no system message, the template writes one of its own."""
+    while True:
+        yield side.chat([message("user", prose(rng, side.size(20)))])
+
+
+def _conversation(side, rng, messages):
+    while True:
         messages.append(_user_turn(side, rng))
         yield (answer := side.chat(messages))
         messages.append(message("assistant", answer.text))
@@ -172,9 +176,14 @@ def _user_turn(side, rng):
     return message("user", prose(rng, side.size(100) - side.size(32) - 2 * TURN_TOKENS))
 
 
+class Client(NamedTuple):
+    answers: Iterator[Answer]
+    requests: int  # in the whole load
+
+
 def clients(kinds, new_side):
-    return [kind(new_side(), random.Random(number)) for number, kind in enumerate(kinds)]
+    return [Client(kind(new_side(), random.Random(seed)), count) for seed, (kind, count) in enumerate(kinds)]
 
 
-MIXED = [agent] * 3 + [chat] * 3 + [reader] * 2
-UNRELATED = [stranger] * 8
+MIXED = [(agent, 8)] * 3 + [(chat, 12)] * 3 + [(reader, 7)] * 2
+MIXED_ROUNDS = 6

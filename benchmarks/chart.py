@@ -1,4 +1,4 @@
-"""The chart in docs/performance.md."""
+"""The chart that `--chart` writes."""
 
 import statistics
 

@@ -15,7 +15,8 @@ import urllib3
 from gevent import monkey
 from gevent.pool import Pool
 
-from llm_server.backends.connection import Link
+from llm_server.backends.connection import ConnectionPool
+from llm_server.backends.endpoint import Endpoint
 from llm_server.backends.framing import payloads
 from llm_server.config import BackendConfig
 
@@ -32,11 +33,12 @@ def cpu_seconds(read, tokens, requests):
 
 
 def measure(url):
-    link, pool = Link(BackendConfig(url)), urllib3.connection_from_url(url, maxsize=STREAMS)
+    streams = ConnectionPool(Endpoint(BackendConfig(url)))
+    pool = urllib3.connection_from_url(url, maxsize=STREAMS)
 
     def ours(body):
-        with closing(link.send("/v1/completions", body, 30)) as reply:
-            yield from reply.pieces()
+        with closing(streams.post("/v1/completions", body, 30)) as response:
+            yield from response.pieces()
 
     def theirs(body):
         options = {"preload_content": False, "retries": False, "timeout": 30}

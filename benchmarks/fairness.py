@@ -1,5 +1,6 @@
 """The fair queue, beside the same load sent straight to an engine that serves in order of arrival."""
 
+import argparse
 import asyncio
 import random
 import statistics
@@ -8,6 +9,8 @@ import time
 
 from benchmarks.load import Answer, Client, ask_once, keep_asking, percentile
 from benchmarks.systems import TIER, System, ours, set_engine, simulated_engine
+from llm_server.accounts.keys import Accounts
+from llm_server.accounts.teams import Team, Teams
 from tests.support.parts import redis_server
 from tests.support.scheduler import Scheduler
 
@@ -15,6 +18,8 @@ SLOTS = 4
 PACE = 0.01
 # weight, prompt words, reply tokens
 USERS = [(1, 20, 4), (1, 200, 40), (2, 20, 4), (4, 200, 40)]
+# members, weight, reply tokens
+TEAMS = [(50, 1, 10), (2, 2, 20)]
 
 
 def waited(answer: Answer) -> float:
@@ -55,6 +60,24 @@ async def shares(system: System) -> list[float]:
     return [got / (weight * each) for got, (weight, _, _) in zip(service, USERS, strict=True)]
 
 
+async def team_shares(system: System) -> list[float]:
+    """Each backlogged team's charged tokens, over what its weight entitles it to."""
+    assert system.store
+    store, begin, seconds = system.store, time.perf_counter(), 20
+
+    async def served(members: int, weight: int, tokens: int) -> int:
+        team = Team(f"of-{members}", weight)
+        Teams(store).add(team)
+        keys = [Accounts(store).create(f"{team.name}-{n}", team=team.name)[0] for n in range(members)]
+        keys *= 100 // members
+        answers = await keep_asking(system.url, keys, seconds, lambda client: client.chat(tokens, "cat"))
+        return sum(1 + 2 * tokens for answer in answers if 2 < answer.ended - begin < seconds)
+
+    service = await asyncio.gather(*[served(*team) for team in TEAMS])
+    each = sum(service) / sum(weight for _, weight, _ in TEAMS)
+    return [got / (weight * each) for got, (_, weight, _) in zip(service, TEAMS, strict=True)]
+
+
 async def estimate_error(system: System) -> float:
     """The median error of x-queue-estimated-wait, for keys with 1 to 16 mixed requests in flight."""
     draw, begin = random.Random(2), time.perf_counter()
@@ -72,40 +95,59 @@ async def estimate_error(system: System) -> float:
     )
 
 
-def choice_microseconds(redis_url: str, waiting: int, accounts: int) -> float:
+def choice_microseconds(redis_url: str, waiting: int, accounts: int, teams: int = 0) -> float:
     """Redis's own time for the step that ends one job and chooses the next."""
     queue = Scheduler(redis_url, a=SLOTS)
     for number in range(waiting + SLOTS):
-        queue.submit(f"user{number % accounts}")
+        queue.submit(f"user{number % accounts}", team=f"team{number % teams}" if teams else "")
     running, times = queue.start(), []
     for _ in range(500):
         lease, job, _ = running.pop(0)
         queue.redis.config_resetstat()
         queue.finish(lease)
-        times.append(queue.redis.info("commandstats")["cmdstat_evalsha"]["usec"])
-        queue.submit(job.account)
+        times.append(queue.redis.info("commandstats")["cmdstat_fcall"]["usec"])
+        queue.submit(job.account, team=job.team)
         running += queue.start()
     queue.redis.flushall()
     return statistics.median(times)
 
 
+def of_accounts(engine: System, gateway: System) -> None:
+    direct, fair = (asyncio.run(flood(system)) for system in (engine, gateway))
+    print(f"p95 wait in a flood: {direct:.2f} s direct, {fair:.3f} s here, {direct / fair:.0f}x")
+    for name, system in (("direct", engine), ("here", gateway)):
+        got = ", ".join(f"{share:.0%}" for share in asyncio.run(shares(system)))
+        print(f"service over entitlement, {name}: {got} (target 90% to 110%)")
+    print(f"median error of the estimated wait: {asyncio.run(estimate_error(gateway)):.0%} (target 25%)")
+
+
+def of_choosing() -> None:
+    with tempfile.TemporaryDirectory() as folder, redis_server(folder) as redis:
+        for label, short, long, teams in (
+            ("10 accounts", 10, 10, 0),
+            ("an account each", 100, 10_000, 0),
+            ("an account each, in 10 teams", 100, 10_000, 10),
+        ):
+            few = choice_microseconds(redis.url, 100, short, teams)
+            many = choice_microseconds(redis.url, 10_000, long, teams)
+            print(f"choosing the next job, {label}: {few:.0f} us with 100 waiting, {many:.0f} us with 10,000")
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = ["accounts", "teams", "choosing"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    wanted = parser.parse_args().parts
     tiers = {f"weight{weight}": TIER | {"weight": weight} for weight, _, _ in USERS}
     with simulated_engine() as engine, ours(engine.url, SLOTS, tiers=tiers) as gateway:
         set_engine(engine, slots=SLOTS, pace=PACE)
-        direct, fair = (asyncio.run(flood(system)) for system in (engine, gateway))
-        print(f"p95 wait in a flood: {direct:.2f} s direct, {fair:.3f} s here, {direct / fair:.0f}x")
-        for name, system in (("direct", engine), ("here", gateway)):
-            got = ", ".join(f"{share:.0%}" for share in asyncio.run(shares(system)))
-            print(f"service over entitlement, {name}: {got} (target 90% to 110%)")
-        print(f"median error of the estimated wait: {asyncio.run(estimate_error(gateway)):.0%} (target 25%)")
-    with tempfile.TemporaryDirectory() as folder, redis_server(folder) as redis:
-        for label, short, long in (("10 keys", 10, 10), ("a key each", 100, 10_000)):
-            few, many = (
-                choice_microseconds(redis.url, 100, short),
-                choice_microseconds(redis.url, 10_000, long),
-            )
-            print(f"choosing the next job, {label}: {few:.0f} us with 100 waiting, {many:.0f} us with 10,000")
+        if "accounts" in wanted:
+            of_accounts(engine, gateway)
+        if "teams" in wanted:
+            got = " and ".join(f"{share:.1%}" for share in asyncio.run(team_shares(gateway)))
+            print(f"service over entitlement, teams of 50 and 2: {got} (target 95% to 105%)")
+    if "choosing" in wanted:
+        of_choosing()
 
 
 if __name__ == "__main__":

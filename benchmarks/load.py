@@ -55,7 +55,7 @@ class Client(asyncio.Protocol):
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         )
         self._done = asyncio.get_running_loop().create_future()
-        self._answer = Answer(time.perf_counter())
+        self.answer = Answer(time.perf_counter())
         self._transport.write(head.encode() + body)
         return self._done
 
@@ -75,7 +75,7 @@ class Client(asyncio.Protocol):
             self._done.set_exception(ConnectionError("the server closed the connection"))
 
     def data_received(self, data: bytes) -> None:
-        answer, now = self._answer, time.perf_counter()
+        answer, now = self.answer, time.perf_counter()
         answer.body += data
         if b" word" in data:
             answer.arrivals.append(now)

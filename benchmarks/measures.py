@@ -1,7 +1,6 @@
 """The loads that every system is measured under. Each gives its figures by the name of the measure."""
 
 import asyncio
-import itertools
 import json
 import statistics
 import time
@@ -34,17 +33,14 @@ def misses(system: System, engine: System, seconds: float) -> dict[str, float]:
 
 
 def hits(system: System, engine: System, seconds: float) -> dict[str, float]:
-    """One request byte for byte, and then one whose bytes differ each time, in a field that is ignored."""
+    """The same request again and again."""
 
-    def rate(notes: "itertools.count[int]") -> float:
-        async def ask(client: Client) -> Answer:
-            return await client.chat(TOKENS, "The same question", temperature=0, note=next(notes))
-
-        answers = asyncio.run(keep_asking(system.url, system.keys(32), seconds, ask))
-        return sum(answer.header("x-cache") == "hit" for answer in answers) / span(answers)
+    async def ask(client: Client) -> Answer:
+        return await client.chat(TOKENS, "The same question", temperature=0)
 
     set_engine(engine)
-    return {"hits": rate(itertools.count(step=0)), "parsed_hits": rate(itertools.count())}
+    answers = asyncio.run(keep_asking(system.url, system.keys(32), seconds, ask))
+    return {"hits": sum(answer.header("x-cache") == "hit" for answer in answers) / span(answers)}
 
 
 def streams(system: System, engine: System, seconds: float) -> dict[str, float]:

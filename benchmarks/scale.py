@@ -1,5 +1,6 @@
 """What ten times the usual size costs, what a huge request does to others, and what Redis spends."""
 
+import argparse
 import asyncio
 import statistics
 import time
@@ -10,8 +11,10 @@ import msgspec
 from benchmarks.crowd import gather_crowd, raise_file_limit
 from benchmarks.load import Answer, Client, gaps, keep_asking, percentile
 from benchmarks.systems import System, ours, set_engine, simulated_engine
+from llm_server.usage.aggregation import aggregate
 
 CHAT = "/v1/chat/completions"
+GPU_TOKENS_A_SECOND, REPLY_TOKENS = 2500, 300
 
 
 def history(megabytes: int) -> bytes:
@@ -116,30 +119,40 @@ def huge_neighbour(engine: System) -> None:
 def redis_cost(engine: System) -> None:
     with ours(engine.url, 64) as system:
         assert system.store
-        redis, keys = system.store.redis, system.keys(64)
+        store, redis, keys = system.store, system.store.redis, system.keys(64)
 
         def spent(seconds: float, ask: Callable[[Client], Awaitable[Answer]], spread: float) -> float:
             """Redis's CPU for each request."""
+            aggregate(store)  # so that the last load's ledger does not count for this one
             before = redis.info("cpu")
             answers = asyncio.run(keep_asking(system.url, keys, seconds, ask, spread))
+            aggregate(store)
             after = redis.info("cpu")
             return sum(after[name] - before[name] for name in ("used_cpu_sys", "used_cpu_user")) / len(
                 answers
             )
 
         set_engine(engine)
+        spent(1, lambda client: client.chat(16, temperature=0), 0)  # Redis first has to load the scripts
         request = spent(5, lambda client: client.chat(16, temperature=0), 0)
         set_engine(engine, pace=0.02)
         token = (spent(1, lambda client: client.chat(400, stream=True), 0.5) - request) / 400
         print(f"Redis's CPU: {request * 1e6:.0f} us a request, {token * 1e6:.1f} us a streamed token")
+        for_a_gpu = GPU_TOKENS_A_SECOND * (token + request / REPLY_TOKENS)
+        print(f"half a core of Redis fronts {0.5 / for_a_gpu:.1f} GPUs")
 
 
 def main() -> None:
+    every = (long_histories, long_queues, many_keys, huge_neighbour, redis_cost)
+    parts = {part.__name__: part for part in every}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    wanted = parser.parse_args().parts
     raise_file_limit()
     with simulated_engine() as engine:
-        for part in (long_histories, long_queues, many_keys, huge_neighbour, redis_cost):
+        for name in wanted:
             set_engine(engine)
-            part(engine)
+            parts[name](engine)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ It writes `max_tokens` tokens and counts a word of the prompt as a token. POST /
 """
 
 import asyncio
+import base64
 import sys
 from collections import deque
 
@@ -14,6 +15,8 @@ HEAD = b'{"id":"chatcmpl-1","object":"%s","created":1,"model":"chat","choices":'
 CHUNK = b"data: " + HEAD % b"chat.completion.chunk"
 USAGE = b'"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}'
 MODELS = b'{"object":"list","data":[{"id":"chat","object":"model","created":1,"owned_by":"nobody"}]}'
+COMPLETION = b'data: {"choices":[{"index":0,"text":" word","finish_reason":"length"}]}\n\ndata: [DONE]\n\n'
+EMBEDDING = b'{"data":[{"embedding":"%s"}]}' % base64.b64encode(b"\0\0\x80\x3c" * 4096)  # 4,096 dimensions
 
 
 def chunked(data: bytes) -> bytes:
@@ -65,11 +68,12 @@ class Engine:
             self.waiting.popleft().begin()
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.buffer = b""
-        self.loop = asyncio.get_running_loop()
+class HttpConnection(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.buffer = bytearray()
+
+    def answer(self, path: bytes, body: bytearray) -> None:
+        raise NotImplementedError
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
@@ -77,12 +81,22 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.buffer += data
-        head, found, body = self.buffer.partition(b"\r\n\r\n")
+        end = self.buffer.find(b"\r\n\r\n")
+        head = bytes(self.buffer[:end])
         length = int(head.lower().partition(b"content-length:")[2].partition(b"\r")[0] or 0)
-        if not found or len(body) < length:
+        if end < 0 or len(self.buffer) < end + 4 + length:
             return
-        self.buffer = b""
-        path = head.split(b" ", 2)[1]
+        body, self.buffer = self.buffer[end + 4 :], bytearray()
+        self.answer(head.split(b" ", 2)[1], body)
+
+
+class Connection(HttpConnection):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self.engine = engine
+        self.loop = asyncio.get_running_loop()
+
+    def answer(self, path: bytes, body: bytearray) -> None:
         if path == b"/v1/chat/completions":
             self.asked = msgspec.json.decode(body, type=Asked)
             self.engine.waiting.append(self)
@@ -90,7 +104,8 @@ class Connection(asyncio.Protocol):
             self.engine.settings = msgspec.json.decode(body, type=Settings)
             self.transport.write(whole(b"{}"))
         else:
-            known = {b"/v1/models": MODELS, b"/health": b"{}"}
+            known = {b"/v1/models": MODELS, b"/health": b"{}", b"/v1/embeddings": EMBEDDING}
+            known[b"/v1/completions"] = COMPLETION
             self.transport.write(whole(known[path]) if path in known else whole(b"{}", b"404 Not Found"))
         self.engine.fill_slots()
 

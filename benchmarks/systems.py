@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from typing import Any
 import psutil
 import requests
 
+from llm_server.accounts.keys import Accounts
 from llm_server.config import load_config
-from llm_server.store.accounts import Accounts
 from llm_server.store.connection import Store, connect
 from tests.support.gateway import merged
 from tests.support.parts import Part, answers, free_port
@@ -86,19 +86,32 @@ def simulated_engine() -> Iterator[System]:
         yield System(engine.url)  # its own cost is no gateway's
 
 
+@contextmanager
+def simulated_vllm(**settings: Any) -> Iterator[System]:
+    port, env = free_port(), {"PYTHONPATH": str(Path(__file__).parent.parent)}
+    with started([sys.executable, "-m", "benchmarks.simulated_vllm", port], port, "/health", env) as engine:
+        set_engine(engine, **settings)
+        yield engine
+
+
 def set_engine(engine: System, **settings: Any) -> None:
     requests.post(f"{engine.url}/settings", json=settings, timeout=10).raise_for_status()
 
 
+def ours(
+    engine_url: str, slots: int, kind: str = "openai", **settings: Any
+) -> AbstractContextManager[System]:
+    backend = {"url": engine_url, "kind": kind, "slots": slots, "context": 8192}
+    return serving(**merged({"models": {"chat": {"backends": [backend]}}}, settings))
+
+
 @contextmanager
-def ours(engine_url: str, slots: int, kind: str = "openai", **settings: Any) -> Iterator[System]:
+def serving(**settings: Any) -> Iterator[System]:
     """`llm-server serve`: supervisor, gunicorn, a worker, and the embedded Redis, append-only file on."""
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
-        backend = {"url": engine_url, "kind": kind, "slots": slots, "context": 8192}
         usual = {
             "server": {"port": port, "data_dir": folder, "tiktoken": False, "drain_seconds": 1},
-            "models": {"chat": {"backends": [backend]}},
             "tiers": {"default": TIER},
         }
         file = Path(folder, "config.json")
@@ -141,12 +154,12 @@ def litellm(engine_url: str, processes: int) -> Iterator[System]:
 
 
 @contextmanager
-def vllm_router(engine_url: str) -> Iterator[System]:
+def vllm_router(*engine_urls: str, policy: str = "round_robin") -> Iterator[System]:
     """One process, whose threads use every core."""
     port = free_port()
-    command = [installed("vllm-router"), "--worker-urls", engine_url, "--host", "127.0.0.1", "--port", port]
+    command = [installed("vllm-router"), "--worker-urls", *engine_urls, "--host", "127.0.0.1", "--port", port]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), "--log-level", "error"]
-    with started([*command, "--policy", "round_robin"], port, "/health") as system:
+    with started([*command, "--policy", policy], port, "/health") as system:
         system.probe = "/liveness"
         yield system
 

@@ -10,8 +10,7 @@ Figures = dict[str, dict[str, list[float]]]  # measure -> system -> one value fo
 UNITS = {
     "latency": "p50 latency, one client, ms",
     "requests": "Requests a second, 32 clients",
-    "hits": "Cache hits a second, same bytes",
-    "parsed_hits": "Cache hits a second, other bytes",
+    "hits": "Cache hits a second, 32 clients",
     "token_cpu": "CPU for each streamed token, 64 streams, µs",
     "gap": "p99 gap between tokens, 64 streams, ms",
     "saturated": "Tokens a second, 8 saturated slots",
@@ -60,9 +59,6 @@ def show_ratios(figures: Figures, names: list[str]) -> None:
     def times_less(measure: str) -> list[str]:
         return row(lambda own, peer: peer / own, *beside_peer(measure))
 
-    def over_misses(measure: str) -> list[str]:
-        return row(lambda hits, misses: hits / misses, (measure, ""), ("requests", ""))
-
     names = [name for name in names if name != "direct" and not name.startswith("LiteLLM")]
     added = row(
         lambda own, peer, bare: (peer - bare) / (own - bare), *beside_peer("latency"), ("latency", "direct")
@@ -77,8 +73,6 @@ def show_ratios(figures: Figures, names: list[str]) -> None:
         "Requests a second: times LiteLLM's": ["5", "10", *faster],
         "CPU for each streamed token: times less than LiteLLM's": ["5", "10", *times_less("token_cpu")],
         "Added to the p99 gap between tokens, ms": ["10 at most", "", *gap],
-        "Cache hits a second: times the misses": ["3", "5", *over_misses("hits")],
-        "The same, for hits whose bytes differ": ["", "", *over_misses("parsed_hits")],
         "Tokens a second through saturated slots: % of direct": ["97", "99", *busy],
         "Tokens a second on llama-server: % of direct": ["95", "99", *real],
         "The same, for the share of the time that it computes": ["", "", *working],

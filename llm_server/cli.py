@@ -4,11 +4,26 @@ Those modules import what they need inside the command: `serve` must stay small,
 must be patched by gevent before anything imports ssl.
 """
 
+import errno
 from typing import Any
 
 import click
 
-from llm_server.commands import cache, check, documents, keys, parts, serve, status
+from llm_server.commands import (
+    backup,
+    batches,
+    cache,
+    check,
+    documents,
+    engine,
+    invitations,
+    keys,
+    models,
+    parts,
+    serve,
+    status,
+    teams,
+)
 from llm_server.errors import GatewayError, SetupError
 
 COMMANDS: list[click.Command] = [
@@ -16,10 +31,17 @@ COMMANDS: list[click.Command] = [
     parts.web,
     parts.worker,
     keys.keys,
+    teams.teams,
+    invitations.invitations,
+    models.models,
     status.status,
     check.check,
+    batches.batches,
     cache.cache,
     documents.documents,
+    engine.engine,
+    backup.backup,
+    backup.restore,
 ]
 
 
@@ -32,6 +54,8 @@ class _Program(click.Group):
         except UnicodeEncodeError as error:
             raise click.ClickException(f"An argument or a setting is not valid text: {error}") from None
         except OSError as error:
+            if error.errno == errno.ENOSPC and not error.filename:
+                raise click.ClickException(str(error.strerror)) from None
             if not error.filename:
                 raise
             raise click.ClickException(f"{error.filename}: {error.strerror}") from None

@@ -1,4 +1,4 @@
-"""ChatSession: build a text step by step, and hold the model to a form at each step.
+"""ChatSession builds a text step by step, with a constraint on each. DocumentCaches manages documents.
 
 This module is public, and imports nothing of the server.
 """
@@ -11,23 +11,26 @@ import time
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any, Protocol, Self
+from urllib.parse import quote
 
 import requests
 
-__all__ = ["ChatSession", "CutShort", "SessionError"]
+__all__ = ["ChatSession", "CutShort", "DocumentCaches", "SessionError"]
 
 # Every run of digits is bounded, since a small model can write digits until its tokens run out.
-_WHOLE = r"-?(?:0|[1-9][0-9]{0,17})"
+_INTEGER = r"-?(?:0|[1-9][0-9]{0,17})"
 _DECIMALS = r"\.[0-9]{1,15}"
 _DENOMINATOR = r"/[1-9][0-9]{0,17}"
 _LONGEST_NUMBER = 38
 _OVERRUN = 8  # characters; room for a word's first token
 _LIMIT_NAMES = ("max_new_tokens", "max_completion_tokens", "max_tokens", "n_predict", "num_predict")
-_LONGEST_PAUSE = 60  # seconds; a server that asks for a longer one gets no retry
+_MAX_RETRY_AFTER = 60  # seconds; a server that asks for a longer one gets no retry
+
+_Document = str | Mapping[str, Any]  # its text, or its `text`, `id` and `metadata`
 
 
 class SessionError(Exception):
-    """A step failed. `status` and `code` are the server's, or None if it did not answer."""
+    """A request failed. `status` and `code` are the server's, or None if it did not answer."""
 
     def __init__(self, message: str, status: int | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -37,7 +40,7 @@ class SessionError(Exception):
 
 
 class CutShort(SessionError):
-    """The token limit came before the text had its form. `text` is what was written."""
+    """The token limit was reached before the text met its constraint. `text` is what was written."""
 
     def __init__(self, text: str) -> None:
         message = f"The token limit cut the text short of its form, at {text[-80:]!r}. Raise max_new_tokens."
@@ -49,7 +52,63 @@ class _HasSchema(Protocol):
     def model_json_schema(self) -> dict[str, Any]: ...
 
 
-class ChatSession:
+class _Client:
+    """A connection to one server, with one key."""
+
+    def __init__(
+        self, url: str, api_key: str | None, headers: Mapping[str, str] | None, timeout: float
+    ) -> None:
+        if not re.match(r"(?i)https?://[^/]", url):
+            raise ValueError(f"url must look like http://host:port, not {url!r}")
+        self.url = re.sub(r"(/v1(/completions)?|/generate)?/*$", "", url)
+        self.timeout = timeout
+        self._http = requests.Session()
+        if api_key:
+            self._http.headers["authorization"] = f"Bearer {api_key.strip()}"
+        self._http.headers.update(headers or {})
+        if "authorization" in self._http.headers:
+            self._http.auth = lambda request: request  # or a login from ~/.netrc would replace the header
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _request(
+        self, method: str, route: str, body: dict[str, Any] | None, retries: int
+    ) -> requests.Response:
+        data = None if body is None else json.dumps(body).encode()
+        backoff = 0.5
+        while True:
+            usual = backoff * random.uniform(0.75, 1)
+            try:
+                response = self._http.request(
+                    method,
+                    self.url + route,
+                    data=data,
+                    headers={"content-type": "application/json"},
+                    timeout=(min(self.timeout, 10), self.timeout),
+                    allow_redirects=False,
+                )
+            except requests.RequestException as error:
+                failure = SessionError(f"No answer from {self.url}: {error}")
+                # A wrong URL or certificate stays wrong.
+                pause = None if isinstance(error, ValueError | requests.exceptions.SSLError) else usual
+            else:
+                if response.status_code == 200:
+                    return response
+                failure, pause = _error_of(response), _retry_delay(response, usual)
+            if retries <= 0 or pause is None:
+                raise failure
+            time.sleep(pause)
+            retries, backoff = retries - 1, min(backoff * 2, 8)
+
+
+class ChatSession(_Client):
     """Each step continues `history` and returns the new text. Only the caller changes `history`.
 
     `sampling` holds fields of /v1/completions for every step; steps are greedy unless it has a
@@ -69,30 +128,12 @@ class ChatSession:
         retry_count: int = 2,
         timeout: float = 600,
     ) -> None:
-        if not re.match(r"(?i)https?://[^/]", url):
-            raise ValueError(f"url must look like http://host:port, not {url!r}")
-        self.url = re.sub(r"(/v1(/completions)?|/generate)?/*$", "", url)
+        super().__init__(url, api_key, headers, timeout)
         self.model = model
         self.history = history
         self.sampling = dict(sampling or {})
         self.retry_count = retry_count
-        self.timeout = timeout
         self.usage: dict[str, Any] = {}
-        self._http = requests.Session()
-        if api_key:
-            self._http.headers["authorization"] = f"Bearer {api_key.strip()}"
-        self._http.headers.update(headers or {})
-        if "authorization" in self._http.headers:
-            self._http.auth = lambda request: request  # or a login from ~/.netrc would replace the header
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._http.close()
 
     def add_prompt(self, text: str) -> None:
         self.history += text
@@ -112,7 +153,7 @@ class ChatSession:
     ) -> str:
         """Free text, or text that matches `prefix_regex` followed by `regex`."""
         if prefix_regex:
-            regex = _series(prefix_regex, regex or r"[\s\S]*")
+            regex = _concatenated(prefix_regex, regex or r"[\s\S]*")
         text, cut = self._step({"regex": regex} if regex else None, self._limit(max_new_tokens), retry_count)
         if regex and cut and not _matches(regex, text):
             raise CutShort(text)
@@ -126,7 +167,7 @@ class ChatSession:
         if not texts or not all(isinstance(text, str) for text in texts):
             raise ValueError("options must be a list of one or more strings")
         longest = max(len(text.encode()) for text in texts)
-        # Only an option that is the start of another leaves the model to say where it ends.
+        # If one option is a prefix of another, the model must be free to choose where to stop.
         open_ended = all(texts) and any(b.startswith(a) for a, b in pairwise(sorted(set(texts))))
         if prefix_regex or open_ended:
             endings = "".join(sorted({text[-1] for text in texts})) if open_ended else ""
@@ -139,19 +180,19 @@ class ChatSession:
 
     def gen_int(self, max_new_tokens: int | None = None, prefix_regex: str | None = None) -> str:
         """Such as -12."""
-        return self._bounded(_WHOLE, max_new_tokens, prefix_regex)
+        return self._bounded(_INTEGER, max_new_tokens, prefix_regex)
 
     def gen_float(self, max_new_tokens: int | None = None, prefix_regex: str | None = None) -> str:
         """Such as -1.5: always with decimals."""
-        return self._bounded(_WHOLE + _DECIMALS, max_new_tokens, prefix_regex)
+        return self._bounded(_INTEGER + _DECIMALS, max_new_tokens, prefix_regex)
 
     def gen_number(self, max_new_tokens: int | None = None, prefix_regex: str | None = None) -> str:
         """Such as 12 or 1.5."""
-        return self._bounded(f"{_WHOLE}(?:{_DECIMALS})?", max_new_tokens, prefix_regex)
+        return self._bounded(f"{_INTEGER}(?:{_DECIMALS})?", max_new_tokens, prefix_regex)
 
     def gen_number_v2(self, max_new_tokens: int | None = None, prefix_regex: str | None = None) -> str:
         """Such as 12, 1.5 or 3/4."""
-        regex = f"{_WHOLE}(?:{_DECIMALS}|{_DENOMINATOR})?"
+        regex = f"{_INTEGER}(?:{_DECIMALS}|{_DENOMINATOR})?"
         return self._bounded(regex, max_new_tokens, prefix_regex)
 
     def gen_json_object(
@@ -220,7 +261,8 @@ class ChatSession:
         body |= {"model": self.model, "prompt": prompt, "max_tokens": limit, "stream": False}
         if form:
             body["structured_outputs"] = form
-        response = self._post(body, self.retry_count if retry_count is None else retry_count)
+        retries = self.retry_count if retry_count is None else retry_count
+        response = self._request("POST", "/v1/completions", body, retries)
         try:
             reply = response.json()
             choice, self.usage = reply["choices"][0], reply["usage"]
@@ -229,31 +271,57 @@ class ChatSession:
             message = f"{self.url} did not answer with a completion: {response.text[:200]!r}"
             raise SessionError(message, response.status_code) from None
 
-    def _post(self, body: dict[str, Any], retries: int) -> requests.Response:
-        data = json.dumps(body).encode()
-        backoff = 0.5
-        while True:
-            usual = backoff * random.uniform(0.75, 1)
-            try:
-                response = self._http.post(
-                    f"{self.url}/v1/completions",
-                    data,
-                    headers={"content-type": "application/json"},
-                    timeout=(min(self.timeout, 10), self.timeout),
-                    allow_redirects=False,
-                )
-            except requests.RequestException as error:
-                failure = SessionError(f"No answer from {self.url}: {error}")
-                # A wrong URL or certificate stays wrong.
-                pause = None if isinstance(error, ValueError | requests.exceptions.SSLError) else usual
-            else:
-                if response.status_code == 200:
-                    return response
-                failure, pause = _refusal(response), _pause(response, usual)
-            if retries <= 0 or pause is None:
-                raise failure
-            time.sleep(pause)
-            retries, backoff = retries - 1, min(backoff * 2, 8)
+
+class DocumentCaches(_Client):
+    """The key's document caches, and those that are shared with it. Methods return the server's JSON."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = 600,
+    ) -> None:
+        super().__init__(url, api_key, headers, timeout)
+
+    def create(self, name: str, documents: Iterable[_Document], **fields: Any) -> dict[str, Any]:
+        """`fields` may be `model`, `instructions` and `filters`."""
+        return self._call("POST", body={**fields, "name": name, "documents": _as_objects(documents)})
+
+    def add(self, name: str, documents: Iterable[_Document]) -> dict[str, Any]:
+        return self._call("POST", name, "documents", body={"documents": _as_objects(documents)})
+
+    def ask(self, name: str, query: str, **fields: Any) -> dict[str, Any]:
+        return self._call("POST", name, "query", body={**fields, "query": query})
+
+    def list(self) -> dict[str, Any]:
+        return self._call("GET")
+
+    def share(self, name: str, *, team: str | None = None, everyone: bool = False) -> dict[str, Any]:
+        return self._call("POST", name, "share", body={"team": team, "everyone": everyone})
+
+    def unshare(self, name: str) -> dict[str, Any]:
+        return self._call("DELETE", name, "share")
+
+    def delete(self, name: str) -> dict[str, Any]:
+        return self._call("DELETE", name)
+
+    def _call(self, method: str, *path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        route = "/".join(["/v1/document-caches", *[quote(part, safe="") for part in path]])
+        # No retries: a second `create` or `delete` would fail because the first had worked.
+        response = self._request(method, route, body, retries=0)
+        try:
+            return dict(response.json())
+        except (ValueError, TypeError):
+            message = f"{self.url} did not answer with a JSON object: {response.text[:200]!r}"
+            raise SessionError(message, response.status_code) from None
+
+
+def _as_objects(documents: Iterable[_Document]) -> list[dict[str, Any]]:
+    if isinstance(documents, str | Mapping):
+        raise TypeError("documents must be a list, even if there is only one")
+    return [{"text": each} if isinstance(each, str) else dict(each) for each in documents]
 
 
 def _escaped(text: str) -> str:
@@ -261,8 +329,8 @@ def _escaped(text: str) -> str:
     return re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", text)
 
 
-def _series(first: str, second: str) -> str:
-    """Anchors where the two patterns meet could never match."""
+def _concatenated(first: str, second: str) -> str:
+    """Join two regexes, dropping the anchors between them, which could never match."""
     if first.endswith("$") and (len(first) - len(first[:-1].rstrip("\\"))) % 2:
         first = first[:-1]
     return f"(?:{first})(?:{second.removeprefix('^')})"
@@ -291,7 +359,7 @@ def _schema_of(given: Any) -> Any:
     return given if isinstance(given, str) else dict(given)
 
 
-def _refusal(response: requests.Response) -> SessionError:
+def _error_of(response: requests.Response) -> SessionError:
     status = response.status_code
     try:
         error = response.json()["error"]
@@ -300,7 +368,7 @@ def _refusal(response: requests.Response) -> SessionError:
         return SessionError(f"HTTP {status}: {response.text[:200]}", status)
 
 
-def _pause(response: requests.Response, usual: float) -> float | None:
+def _retry_delay(response: requests.Response, usual: float) -> float | None:
     """The seconds to wait before another attempt, or None if none is worth making."""
     status, headers = response.status_code, response.headers
     if headers.get("x-should-retry") == "false" or (status < 500 and status not in (408, 409, 429)):
@@ -308,5 +376,5 @@ def _pause(response: requests.Response, usual: float) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         if headers.get(name, "").isdecimal():
             asked = int(headers[name]) * unit
-            return asked if asked <= _LONGEST_PAUSE else None
+            return asked if asked <= _MAX_RETRY_AFTER else None
     return usual

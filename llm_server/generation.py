@@ -1,15 +1,26 @@
-"""The shared vocabulary: what a dialect asks for, what an engine is sent, and what comes back."""
+"""The types that all layers share: what a client asks for, what an engine is sent, and what comes back."""
 
 import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
+
+from llm_server.config import ModelTask
+from llm_server.sampling import Sampling as Sampling
 
 Role = Literal["system", "user", "assistant", "tool"]
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+CUT_SHORT = ("length", "content_filter")  # such a reply need not keep to its constraint
 Prompt = str | tuple[int, ...]
-Task = Literal["generate", "embed"]
+Echo = Literal["", "first", "only"]  # whether the engine repeats a raw prompt, and then writes on
+Task = Literal["generate", "embed", "rerank", "transcribe"]
+MODEL_TASKS: dict[Task, ModelTask] = {  # what a model must be able to do for a request's task
+    "generate": "chat",
+    "embed": "embedding",
+    "rerank": "rerank",
+    "transcribe": "transcription",
+}
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
@@ -61,7 +72,7 @@ class Toolset(Value, frozen=True):
 
 
 class Constraint(Value, frozen=True):
-    """A form that the output must have.
+    """A regex, list of choices, JSON schema or grammar that the output must match.
 
     `source` is text so that the order of a schema's properties, which shapes the output, is part of
     the cache key: the pattern, a JSON array of the choices, the schema as JSON, or GBNF.
@@ -72,39 +83,40 @@ class Constraint(Value, frozen=True):
     whitespace: str | None = None  # with "json": a regex for the space between JSON tokens
 
 
-class Sampling(Value, frozen=True):
-    """None leaves the choice to the engine. A dialect passes a value that switches a sampler off as it is."""
+class Infill(Value, frozen=True):
+    """The text around a gap that the model is to fill. A raw prompt beside it starts the middle."""
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None  # 0 is off
-    min_p: float | None = None
-    typical_p: float | None = None
-    top_n_sigma: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    repeat_last_n: int | None = None
-    logit_bias: dict[int, float] | None = None
-    ignore_eos: bool | None = None
-    min_tokens: int | None = None
-    mirostat: int | None = None
-    mirostat_tau: float | None = None
-    mirostat_eta: float | None = None
-    dynatemp_range: float | None = None
-    dynatemp_exponent: float | None = None
-    xtc_probability: float | None = None
-    xtc_threshold: float | None = None
-    dry_multiplier: float | None = None
-    dry_base: float | None = None
-    dry_allowed_length: int | None = None
-    dry_penalty_last_n: int | None = None
-    dry_sequence_breakers: tuple[str, ...] | None = None
+    prefix: str = ""
+    suffix: str = ""
+    files: tuple[tuple[str, str], ...] = ()  # the names and texts of others, as context
+
+    @property
+    def texts(self) -> list[str]:
+        return [*[text for file in self.files for text in file], self.prefix, self.suffix]
+
+
+class Ignored(Value, frozen=True):
+    """A preference that is left out. Under strict_fields the request is refused instead, with `why`."""
+
+    param: str  # its place in the body, such as "top_a" or "tools[1]"
+    why: str
+
+
+class Audio(Value, frozen=True):
+    """A recording, and how to transcribe it. Its bytes stay in files_dir."""
+
+    sha256: str
+    size: int
+    suffix: str  # of the client's file name, by which some engines choose their decoder
+    seconds: float  # an estimate, for as long as no engine has told
+    fields: tuple[tuple[str, str], ...]  # of the engine's form
 
 
 class Request(Value, frozen=True):
-    """One request in no dialect. It has `messages`, or else `prompts`: raw prompts or texts to embed."""
+    """A request, whichever API it came by. It has `messages`, `audio` or `prompts`.
+
+    `prompts` are raw prompts, texts to embed, or documents to rank against `query`.
+    """
 
     model: str
     messages: tuple[Message, ...] = ()
@@ -118,11 +130,19 @@ class Request(Value, frozen=True):
     constraint: Constraint | None = None
     toolset: Toolset | None = None
     reasoning_effort: str = ""  # "none" switches thinking off
-    continues: bool = False  # a last assistant message is the start of the reply, in any format
+    template_kwargs: dict[str, Any] | None = None  # further variables of the chat template
+    continues: bool = False  # prefill: a last assistant message starts the reply, in any prompt format
+    infill: Infill | None = None
+    echo: Echo = ""
     keep_all: bool = False  # refuse it rather than trim it
     user: str = ""
     prompt_cache_key: str = ""
     document_cache: str = ""
+    ignored: tuple[Ignored, ...] = ()  # what the dialect has left out
+    query: str = ""
+    max_document_tokens: int | None = None  # cut documents to this, and to the context; else refuse long ones
+    audio: Audio | None = None
+    audio_file: str = ""  # its name in files_dir
 
 
 # What an engine is sent.
@@ -133,6 +153,8 @@ class Call(Value, frozen=True):
 
     messages: tuple[Message, ...] = ()
     prompt: Prompt = ""
+    infill: Infill | None = None  # only where the engine places the tokens itself
+    echo: Echo = ""
     max_tokens: int | None = None  # None: until the model stops or the context is full
     stop: tuple[str, ...] = ()
     sampling: Sampling = Sampling()
@@ -140,12 +162,24 @@ class Call(Value, frozen=True):
     constraint: Constraint | None = None
     toolset: Toolset | None = None  # only where the engine's template has tools
     reasoning_effort: str = ""
+    template_kwargs: dict[str, Any] | None = None
+    continues: bool = False  # the client has asked that the last message be continued
+    resumes: bool = False  # it ends with the model's own reply so far, and the prompt must be as it was
+    documents: tuple[str, ...] = ()  # to rank against the work's `query`
+
+
+class Escapes(Value, frozen=True):
+    """What escaping put into a prompt, and so what is taken out of its reply."""
+
+    openers: str = ""  # a zero-width space was added after these characters
+    stand_ins: dict[str, str] = field(default_factory=dict)  # each with the character that it replaced
 
 
 class Work(Value, frozen=True):
-    """All that decides an answer, and so the body of its cache key.
+    """Everything that determines a reply, and so the content of its cache key.
 
-    One slot runs each call `n` times; the i-th run of call c is choice c * n + i.
+    Each call is run `n` times; the i-th run of call c is choice c * n + i. What the calls have in
+    common is held once, by the first: the others have only `prompt`, `max_tokens` and `documents`.
     """
 
     calls: tuple[Call, ...]
@@ -154,22 +188,35 @@ class Work(Value, frozen=True):
     stop: tuple[str, ...] = ()  # the caller's stop strings; a call's are those that its engine may apply
     instruct: bool = False  # the prompt is in the instruct format, so role markers end the reply
     described_tools: Toolset | None = None  # described in the prompt, so calls are read from the text
+    escapes: Escapes | None = None
+    keeps_think_tags: bool = False  # a <think> block that opens a chat reply stays text
+    query: str = ""
+    audio: Audio | None = None
+
+    def whole_call(self, number: int) -> Call:
+        """A call as its engine is to get it."""
+        first, call = self.calls[0], self.calls[number]
+        if not number:
+            return first
+        return structs.replace(
+            first, prompt=call.prompt, max_tokens=call.max_tokens, documents=call.documents
+        )
 
 
 class Prefix(Struct, frozen=True, array_like=True):
-    """Names the start of a prompt without holding its text."""
+    """Identifies a prefix of a prompt by a hash, without holding its text."""
 
     digest: str  # 16 hex digits, chained over the scope, the model and all that comes before the cut
     tokens: int  # an estimate
-    length: int  # of the first call: so many of its messages, or so many items of its prompt
+    length: int  # in the first call: messages (-1 inside one), or a raw prompt's characters or token ids
 
 
 class Placement(Struct, frozen=True):
-    """Where on its engine a call runs, and whose cached work it may use."""
+    """The engine slot in which a call runs, and whether it may reuse that slot's KV cache."""
 
     slot: int = 0
     reuse: bool = True  # False: the slot holds another scope's prompt
-    salt: str = ""  # for engines that keep their own cache apart by a name
+    salt: str = ""  # for engines that partition their own prefix cache by a salt
 
 
 class EngineInfo(Value, frozen=True):
@@ -183,19 +230,24 @@ class EngineInfo(Value, frozen=True):
     has_template: bool = False
     has_tools: bool = False
     has_images: bool = False
+    thinks_before_grammar: bool = False  # llama.cpp: its template thinks, so grammars must leave room for it
     embeds: bool = False
+    infills: bool = False  # it has a route that puts the fill-in-the-middle tokens around the texts
+    tasks: tuple[ModelTask, ...] = ()  # what it serves, its main task first; empty if it does not tell
     counts: bool = False  # it can count a prompt's tokens
     stops_at_context: bool = False  # it accepts a max_tokens that goes past the context
     saves_state: bool = False
     state_format: str = ""  # changes when saved states can no longer be restored
     template_tokens: int = 0  # the most that its template adds to a short conversation by itself
     control_tokens: tuple[str, ...] = ()
+    api_prefix: str = "/v1"  # OpenAI-compatible: empty if the URL is the whole base of the API
+    refused_fields: tuple[str, ...] = ()  # learnt from its refusals; only web processes have them
 
 
 # What comes back. Events cross Redis as short JSON arrays.
 
 
-class Logprob(Struct, frozen=True, array_like=True):
+class Logprob(Struct, frozen=True, array_like=True, gc=False):
     token: str
     logprob: float
     utf8: tuple[int, ...] = ()
@@ -238,6 +290,11 @@ class Embedding(Tagged, frozen=True, tag="v"):
     choice: int = 0
 
 
+class Scores(Tagged, frozen=True, tag="s"):
+    scores: tuple[float, ...]  # of one call's documents, in their order
+    choice: int = 0
+
+
 class Finish(Tagged, frozen=True, tag="f"):
     reason: FinishReason
     stop: str = ""  # the caller's stop string that ended it, where that is known
@@ -250,7 +307,8 @@ class Done(Tagged, frozen=True, tag="d"):
     usage: Usage
 
 
-Event = Text | Reasoning | ToolCallPart | Embedding | Finish | Done
+Event = Text | Reasoning | ToolCallPart | Embedding | Scores | Finish | Done
+_EVENT_BYTES = 64  # allowed for an event or a logprob, beside its text
 
 
 class Choice(Struct):
@@ -259,6 +317,7 @@ class Choice(Struct):
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     vector: bytes = b""
+    scores: tuple[float, ...] = ()
     finish: FinishReason = "stop"
     stop: str = ""
 
@@ -266,6 +325,21 @@ class Choice(Struct):
 class Result(Struct):
     choices: list[Choice]
     usage: Usage
+
+
+def approximate_bytes(event: Event) -> int:
+    """About what an event takes as JSON, found without encoding it."""
+    if type(event) is Text and not event.logprobs:
+        return _EVENT_BYTES + len(event.text)
+    if isinstance(event, Text):
+        return len(event.text) + _EVENT_BYTES * sum([1 + len(each.top) for each in event.logprobs])
+    if isinstance(event, Reasoning):
+        return _EVENT_BYTES + len(event.text)
+    if isinstance(event, ToolCallPart):
+        return _EVENT_BYTES + len(event.arguments)
+    if isinstance(event, Scores):
+        return _EVENT_BYTES + 20 * len(event.scores)
+    return _EVENT_BYTES + (len(event.vector) * 4 // 3 if isinstance(event, Embedding) else 0)
 
 
 def compact(events: Iterable[Event]) -> list[Event]:
@@ -316,6 +390,8 @@ def collect(events: Iterable[Event]) -> Result:
             calls.setdefault((event.choice, event.index), []).append(event)
         elif isinstance(event, Embedding):
             choice.vector = event.vector
+        elif isinstance(event, Scores):
+            choice.scores = event.scores
         else:
             choice.finish, choice.stop = event.reason, event.stop
     for (number, _), parts in sorted(calls.items()):

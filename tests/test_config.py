@@ -14,7 +14,9 @@ ROOT = Path(__file__).parent.parent
 SECTIONS = {
     "`[server]`": config.ServerConfig,
     "`[auth]`": config.AuthConfig,
+    "`[auth.oidc]`": config.OidcConfig,
     "`[limits]`": config.LimitsConfig,
+    "`[devices.NAME]`": config.DeviceConfig,
     "`[models.NAME]`": config.ModelConfig,
     "Each of `backends`": config.BackendConfig,
     "`[tiers.NAME]`": config.TierConfig,
@@ -55,6 +57,23 @@ def test_every_example_in_the_docs_is_valid():
     ("text", "says"),
     [
         ("[server]\nprot = 1", "server.prot: there is no such setting"),
+        (
+            "[models.m]\ndefaults = { temperature = 9 }",
+            "models.m.defaults.temperature: Expected `float` <= 5",
+        ),
+        ("[models.m]\ndefaults = { id_slot = 1 }", "models.m.defaults.id_slot: there is no such setting"),
+        (
+            "[models.m.defaults.chat_template_kwargs]\nmessages = 1",
+            "chat_template_kwargs.messages: the engine",
+        ),
+        ('[models.a]\nfallbacks = ["b"]', "models.a.fallbacks: there is no [models.b]"),
+        ('[models.a]\nfallbacks = ["x"]\n[models.b]\naliases = ["x"]', "That is an alias: write 'b'"),
+        ('[models.a]\nfallbacks = ["a"]', "models.a.fallbacks: they form a cycle, a -> a"),
+        ('[models]\na.fallbacks = ["b"]\nb.fallbacks = ["c"]\nc.fallbacks = ["a"]', "a -> b -> c -> a"),
+        ('[models.a]\ndevices = ["gpu"]', "models.a.devices: there is no [devices.gpu]"),
+        ('[models.a]\ncommand = ["engine"]', 'models.a: command needs "{port}"'),
+        ('[models.a]\ncommand = "engine {port}"', "models.a.command: Expected `array`"),
+        ("[devices.g]\nmemory_gb = 8\n[models.a]\nmemory_gb = 9", "it needs 9 GB, and g has 8 GB"),
         ("[sever]", "sever: there is no such setting"),
         ('[server]\nport = "80"', "server.port: Expected `int`"),
         ("[tiers.free]\nweight = 0", "tiers.free.weight"),

@@ -2,8 +2,8 @@ import asyncio
 
 from benchmarks.load import Client
 from benchmarks.systems import TIER, simulated_engine
-from llm_server.store.cache import cache_size
-from llm_server.store.folding import fold
+from llm_server.cache.replies import cache_size
+from llm_server.usage.aggregation import aggregate
 from tests.support.parts import wait_until
 
 REQUESTS, CLIENTS = 10_000, 20
@@ -29,7 +29,7 @@ def test_ten_thousand_requests_leave_only_totals_and_what_expires(start_gateway)
         asyncio.run(load())
     gateway.wait_idle()
     wait_until(lambda: cache_size(gateway.store) == (0, 0))
-    fold(gateway.store)
+    aggregate(gateway.store)
 
     redis, prefix = gateway.store.redis, gateway.config.server.redis_prefix
     keys = redis.keys(prefix + "*")

@@ -1,9 +1,14 @@
 """What an earlier release stored must open whole. If this fails, change the code and not the snapshot."""
 
 import json
+from datetime import UTC, date, datetime
 
 import pytest
 
+from llm_server.accounts.joining import Joining
+from llm_server.accounts.purge import purge
+from llm_server.accounts.teams import Teams
+from tests.support import people_snapshot
 from tests.support.gateway import sse_data
 from tests.support.snapshot import FOLDER, SETTINGS, command, load, reading
 from tests.support.stored import CHAT, batch_when, respond, response_when, results_of, text_of
@@ -86,3 +91,32 @@ def keys_keep_their_rights(gateway, keys):
         assert gateway.request("DELETE", "/admin/api/caches/response", key=keys[label]).status_code == status
     (found,) = reading(gateway, keys["admin"], "/admin/api/keys?search=zo")["accounts"]
     assert (found["name"], found["tier"], found["key_count"]) == ("Zoë", "staff", 2)
+
+
+def test_stored_people_and_teams_open_whole(start_gateway):
+    snapshot = json.loads((FOLDER / "people.json").read_text())
+    gateway = start_gateway(**people_snapshot.SETTINGS)
+    purge(gateway.store, gateway.config, "tester")
+    load(gateway, snapshot)
+    keys, links, ann = snapshot["keys"], snapshot["links"], people_snapshot.ANN
+    for path, then in snapshot["readings"].items():
+        assert as_then(reading(gateway, keys["admin"], path), then) == then, path
+
+    month = datetime.now(UTC).date().replace(day=1) - date(1970, 1, 1)
+    gateway.store.redis.hset(gateway.store.names.team_tokens + "vision", "month", month.days)
+    teams = Teams(gateway.store)
+    (team,) = teams.listings(teams.list())
+    assert (team.weight, team.budget, team.members, team.used) == (2.5, 10**9, 5, snapshot["team tokens"])
+
+    assert gateway.get("/stats/me", key=keys["frontend"], headers=ann).json()["total"]["requests"] == 1
+    assert gateway.chat(key=keys["frontend"], headers=ann, model="chat@handbook").ok
+    assert "Staff get 25 days." in gateway.engine.requests[-1].prompt
+    assert gateway.chat(key=keys["admin"], model="chat@handbook").status_code == 404
+    assert [gateway.chat(key=keys[label]).status_code for label in ("own", "imported")] == [200, 403]
+
+    joining = Joining(gateway.store, gateway.config)
+    assert joining.by_link(links["sign-in"]).account.name == snapshot["ids"]["invited"]
+    kim = joining.by_provider(gateway.config.auth.oidc, people_snapshot.KIM).account
+    assert (kim.name, kim.state) == ("kim@example.org", "pending")
+    last_two = [{"invitation": links["invitation"], "name": name} for name in ("Bo", "Cy")]
+    assert [gateway.post("/account/api/join", each, key="").status_code for each in last_two] == [200, 410]

@@ -1,6 +1,6 @@
 """The function that RQ runs for every generation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import cache, partial
 from typing import cast
@@ -11,88 +11,144 @@ from rq import get_current_job
 from rq.job import Job
 from rq.utils import import_attribute
 
-from llm_server.errors import EngineError
-from llm_server.generation import Call, Done, Embedding, Event, Finish, Usage
+from llm_server.backends import past_images
+from llm_server.backends.refused_fields import refused_fields
+from llm_server.errors import PREFERENCE_REFUSED, EngineError, GatewayError, unsupported
+from llm_server.generation import Call, Done, Event, Finish, Usage
 from llm_server.prompt.reply import read_reply
-from llm_server.store.leases import Claim, Hold
-from llm_server.store.orders import Order, OrderSerializer
+from llm_server.scheduler.leases import Claim, SlotCache
+from llm_server.scheduler.payload import JobPayload, PayloadSerializer
+from workers.pausing import Paused, leave_slot, pause_inside_choice
+from workers.priming import prime_slot
+from workers.ram_cache import probe_ram_cache
+from workers.resuming import rest_of_choice
 from workers.run import Run
 from workers.saved_prompts import SavedPrompt, saved_prompt_of
+from workers.single_calls import run_single_call
 
 _function = cache(import_attribute)  # RQ would import it twice for every job
 
 
 class SlotJob(Job):
-    """An RQ job that holds a slot."""
+    """An RQ job built from a claim, which saves fetching it from Redis."""
 
     run: Run
 
     def __init__(self, claim: Claim, connection: Redis) -> None:
         super().__init__(claim.lease.job, connection)
-        # Set afterwards, since RQ would check it against a protocol, slowly, for every job.
-        self.serializer, self.data = OrderSerializer, claim.data
+        # Job.__init__ would check the serializer against a Protocol, which is slow, for every job.
+        self.serializer, self.data = PayloadSerializer, claim.data
+
+    def forget_payload(self) -> None:
+        """RQ's work loop keeps its last job until the slot gets another."""
+        del self.run
+        self.data = b""  # which also drops the decoded arguments
 
     @property
     def func(self) -> Callable[..., object]:
         return _function(self.func_name)
 
 
-def generate(order: Order) -> None:
+def generate(payload: JobPayload) -> None:
     run = cast(SlotJob, get_current_job()).run
-    if refusal := run.backend.refusal(order.work, run.info):
+    refusal = run.backend.refusal(payload.work, run.info)
+    for lacking in run.backend.lacking(payload.work.calls[0])[:1]:
+        refusal = unsupported(lacking.param, lacking.why)
+    if refusal:
         # It joined the model, or changed, after the job was admitted.
         raise EngineError(refusal.status, refusal.code, refusal.message)
-    if saved := saved_prompt_of(run):
-        saved.before()
-    for number, call in enumerate(order.work.calls):
-        if order.work.task == "embed":
-            _embed(run, call, number)
-        else:
-            for repeat in range(order.work.n):
-                _write_choice(run, call, number, repeat, None if number or repeat else saved)
+    try:
+        _write_choices(run)
+    except Paused as paused:
+        leave_slot(run, paused.args[0])
+    except GatewayError as error:
+        untouched = run.first_token_ms is None and not run.resumed
+        if error.code == "engine_refused" and untouched and not payload.strict_fields:
+            _blame_preferences(run, error)
+        raise
+    else:
+        run.complete()
+
+
+def _blame_preferences(run: Run, error: GatewayError) -> None:
+    """If the engine may take the call without some of its preferences, ask the web process to try that."""
+    abilities, monitor = run.backend.abilities, run.monitor
+    refused = refused_fields(error, abilities.preferences(run.payload.work.calls[0]), abilities.tentative)
+    if refused.unknown and abilities.tentative:
+        monitor.note_refused(refused.names)
+    if refused.names:
+        raise GatewayError(400, PREFERENCE_REFUSED, error.redacted, param=" ".join(refused.names))
+
+
+def _write_choices(run: Run) -> None:
+    """The choices that this slot has take turns in it, so that those of one prompt read it once."""
+    work = run.payload.work
+    if not run.choices_left:  # a part that had written them all when its worker was lost
+        return
+    saved = saved_prompt_of(run)  # first, since it may notice that the engine has restarted
+    probe_ram_cache(run)
     if saved:
-        saved.after()
-    run.complete()
+        saved.restore()
+    restored = saved  # what it has restored bears on the first choice only
+    first_choice = run.output.choice
+    while True:
+        number, repeat = divmod(run.output.choice, work.n)
+        call = work.whole_call(number)
+        if not repeat or run.output.choice == first_choice:
+            prime_slot(run, call)
+        if restored:
+            restored.save_shared_prefix()
+        usage = (
+            _write_choice(run, call, repeat, restored)
+            if work.task == "generate"
+            else run_single_call(run, call)
+        )
+        if restored and run.lease.assignment.paused_prefix:
+            restored.drop_paused()
+        restored, is_last = None, run.choices_left == 1
+        if is_last and saved and not run.lease.assignment.is_part:
+            run.may_stall = False
+            saved.after(usage)
+        run.end_choice(Usage(0, usage.completion_tokens) if repeat else usage)
+        if is_last:
+            return
+        if run.pause_wanted:
+            raise Paused(None)
 
 
-def _embed(run: Run, call: Call, number: int) -> None:
-    vector, usage = run.backend.embed(call.prompt, run.info, run.place())
-    run.write(Embedding(vector, number))
-    _count(run, usage, prompt=True)
-
-
-def _write_choice(run: Run, call: Call, number: int, repeat: int, saved: SavedPrompt | None) -> None:
-    """A request's choices take turns in its one slot, which reads their prompt once."""
-    order, choice = run.order, number * run.order.work.n + repeat
+def _write_choice(run: Run, call: Call, repeat: int, saved: SavedPrompt | None) -> Usage:
     if repeat and call.sampling.seed is not None:
         call = structs.replace(
             call, sampling=structs.replace(call.sampling, seed=call.sampling.seed + repeat)
         )
+    choice, usage = run.output.choice, Usage()
     count = partial(run.backend.count, info=run.info) if run.info.counts else None
-    held = Hold.of(order.scope, order.prefixes if number == 0 else ())
-    with closing(run.backend.generate(call, run.info, run.place())) as events:
-        for event in read_reply(
-            _watched(run, saved.timed(events) if saved else events, held), call, order.work, count=count
-        ):
+    with closing(_engine_events(run, call, saved)) as events:
+        for event in read_reply(events, call, run.payload.work, count=count):
             if type(event) is Done:
-                _count(run, saved.account(event.usage) if saved else event.usage, prompt=repeat == 0)
+                usage = event.usage
             else:
+                run.choice_finished = type(event) is Finish
                 run.write(structs.replace(event, choice=choice) if choice else event)
+    if saved and not run.continues:
+        saved.learn(usage)
+    return run.own_usage(usage)
 
 
-def _watched(run: Run, events: Iterator[Event], held: Hold) -> Iterator[Event]:
-    pieces = 0
-    for event in events:
-        pieces += type(event) is not Finish and type(event) is not Done
-        run.hold, run.pieces = held, pieces
-        yield event
-
-
-def _count(run: Run, usage: Usage, *, prompt: bool) -> None:
-    total = run.usage
-    run.pieces = None
-    run.usage = Usage(
-        total.prompt_tokens + prompt * usage.prompt_tokens,
-        total.completion_tokens + usage.completion_tokens,
-        total.cached_tokens + prompt * usage.cached_tokens,
-    )
+def _engine_events(run: Run, call: Call, saved: SavedPrompt | None) -> Generator[Event, None, None]:
+    """All that the engine writes for a choice: first what the journal has, if the choice has begun."""
+    raw, held = run.output.raw, SlotCache.of(run.payload.scope, run.prefixes)
+    run.continues = bool(raw)
+    if run.continues:
+        source = rest_of_choice(run, call, saved)
+        yield from raw[:]
+    else:
+        source = past_images.generate(run.backend, call, run.info, run.place())
+    with closing(source):
+        for event in saved.timed(source) if saved else source:
+            raw.append(event)
+            run.slot_cache = held
+            run.note_progress()
+            yield event
+            if run.pause_wanted and not run.choice_finished:
+                pause_inside_choice(run)

@@ -13,52 +13,77 @@ import gevent
 from gevent.event import Event
 from gevent.pool import Group
 
-from llm_server.config import Config
+from llm_server.config import BackendConfig, Config
 from llm_server.errors import SetupError
-from llm_server.greenlets import settle_in, spawn_vital
-from llm_server.store import leases
-from llm_server.store.connection import LEASE_SECONDS, StoreError, connect
-from llm_server.store.leases import WorkerRecord
-from llm_server.store.queue import sweep
-from workers.health import Engine
+from llm_server.runtime.greenlets import spawn_vital, tune_gc
+from llm_server.scheduler import leases
+from llm_server.scheduler.cancellation import sweep
+from llm_server.scheduler.leases import WorkerRecord
+from llm_server.store.connection import StoreError, connect
+from llm_server.store.scripts import LEASE_SECONDS
+from workers.health import BackendMonitor
 from workers.intake import Intake
 from workers.outbox import Outbox
+from workers.pausing import renewal_of
+from workers.residents import Residency, ResidentMonitor
+from workers.rq_status import StatusPublisher
 from workers.slot import SlotWorker
-from workers.tidying import tidy_forever
+from workers.snapshot_cleanup import clean_up_forever
+from workers.watchdog import watch
 
 log = logging.getLogger(__name__)
 
-BEAT_SECONDS = 0.25  # while jobs run: how soon one that is late, or that nobody waits for, is stopped
+BEAT_SECONDS = 0.25  # how often running jobs are checked for a timeout or a cancellation
 
 
 class WorkerProcess:
-    def __init__(self, config: Config) -> None:
+    """`launcher` names the process that has started this one, and whose engines it runs jobs on."""
+
+    def __init__(self, config: Config, launcher: str = "") -> None:
         self._store = connect(config.server)
         self._outbox = Outbox(self._store)
-        self._engines: dict[str, Engine] = {}
+        self._rq_status = StatusPublisher(self._store)
+        self._monitors: dict[str, ResidentMonitor] = {}
         self._watchers = Group()
         self._slots = Group()
         self._name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self._started = int(time.time())
         self._draining = False
         self._heart = spawn_vital(self._beat_forever)
+        self._backends: dict[str, BackendConfig] = {}
+        self._residency = Residency(self._store, launcher, self._follow_residents)
         self.configure(config)
 
     def configure(self, config: Config) -> None:
         self.config = config
-        for settings in config.backends.values():
-            if settings.id not in self._engines:
-                engine = self._engines[settings.id] = Engine(settings, config, self._store, self._name)
-                self._watchers.spawn(self._watch, engine)
-                self._watchers.spawn(tidy_forever, engine)
-        for engine in self._engines.values():
-            engine.config, engine.settings = config, config.backends.get(engine.id, engine.settings)
-            engine.needed = True  # the last report may be older than the first route to it
-            engine.look_again()
+        self._residency.configure(config)
+        self._update_monitors()
+        for monitor in self._monitors.values():
+            monitor.needed = True  # until its next health report, which sees the new routes
+            monitor.check_soon()
+
+    def _follow_residents(self) -> None:
+        self._update_monitors()
+        for monitor in self._monitors.values():
+            monitor.follow_phase()
+
+    def _update_monitors(self) -> None:
+        config, residency = self.config, self._residency
+        self._backends = config.backends | residency.launched
+        for id, settings in self._backends.items():
+            if id not in self._monitors:
+                monitor = self._monitors[id] = ResidentMonitor(
+                    settings, config, self._store, self._name, residency
+                )
+                self._watchers.spawn(self._watch, monitor)
+                self._watchers.spawn(clean_up_forever, monitor)
+        for monitor in self._monitors.values():
+            monitor.config, monitor.settings = config, self._backends.get(monitor.id, monitor.settings)
 
     def drain(self, hurry: Event) -> None:
-        """Take no more jobs, and give those in hand `drain_seconds` to end."""
+        """Take no more jobs, and give the running ones `drain_seconds` to end."""
         self._draining = True
+        self._residency.close()
         self._watchers.kill()
         deadline = time.monotonic() + self.config.server.drain_seconds
         while self._slots and time.monotonic() < deadline and not hurry.wait(0.05):
@@ -72,28 +97,31 @@ class WorkerProcess:
                 leases.resign(self._store, self._name)
             except StoreError as error:
                 log.warning("could not tell Redis that this worker has stopped: %s", error)
+        with suppress(TimeoutError), gevent.Timeout(1, TimeoutError):
+            self._rq_status.close()
         self._outbox.close()
 
-    def _watch(self, engine: Engine) -> None:
-        """A backend that was taken out of the settings is served for as long as jobs can still reach it."""
+    def _watch(self, monitor: BackendMonitor) -> None:
+        """Check a backend and run a worker for each slot, until neither settings nor jobs refer to it."""
         slots = Group()
-        with closing(Intake(self._store, engine)) as intake:
-            while engine.needed or engine.id in self.config.backends:
-                engine.look()
-                while len(slots) < engine.slots:
-                    self._slots.add(slots.spawn(SlotWorker(self._store, engine, intake, self._outbox).work))
-                engine.report()
-                engine.rest()
-        del self._engines[engine.id]
+        with closing(Intake(self._store, monitor)) as intake, monitor.reporting():
+            while monitor.needed or monitor.id in self._backends:
+                monitor.check()
+                while len(slots) < monitor.slots:
+                    worker = SlotWorker(self._store, monitor, intake, self._outbox)
+                    self._rq_status.add(worker)
+                    self._slots.add(slots.spawn(worker.work))
+                monitor.report()
+                monitor.wait_for_next_check()
+        del self._monitors[monitor.id]
 
     def _beat_forever(self) -> None:
-        store, runs = self._store.apart(), self._outbox.runs
+        store, runs = self._store.with_own_connection(), self._outbox.runs
         renewed = swept = 0.0
         while True:
             now = time.monotonic()
-            for run in runs.values():
-                run.check_time(now)
             try:
+                watch(store, list(runs.values()), now)
                 if runs or now - renewed >= 1:
                     record = WorkerRecord(
                         self._name,
@@ -103,22 +131,24 @@ class WorkerProcess:
                         len(runs),
                         self._draining,
                     )
-                    self._outbox.stop(leases.renew(store, record, [run.lease for run in runs.values()]))
+                    orders = leases.renew(store, record, [renewal_of(run, now) for run in runs.values()])
+                    self._outbox.stop(orders.stop)
+                    self._outbox.pause(orders.pause)
                     renewed = now
                 if now - swept >= 1:
                     sweep(store)
                     swept = now
             except StoreError:
-                # Its slots are about to go to others, and an engine must not get more than it has.
+                # Stop jobs before their leases expire, or their slots would be given out while in use.
                 if time.monotonic() - renewed > LEASE_SECONDS - 3:
                     self._outbox.stop(list(runs))
             gevent.sleep(BEAT_SECONDS)
 
 
-def run(config: Config, reload: Callable[[], Config]) -> None:
+def run(config: Config, reload: Callable[[], Config], launcher: str = "") -> None:
     """Work until SIGTERM, which drains, or SIGINT. SIGHUP takes the settings that `reload` returns."""
-    process = WorkerProcess(config)
-    settle_in()
+    process = WorkerProcess(config, launcher)
+    tune_gc()
     stop, hurry = Event(), Event()
 
     def reconfigure() -> None:

@@ -1,22 +1,23 @@
 """Who may see and change what: a bearer key, or a session's cookie with its CSRF token."""
 
-import hmac
 import logging
 
 from flask import Blueprint, Response, g, request
 from msgspec import Struct
 
+from llm_server.accounts import sessions
+from llm_server.accounts.keys import Accounts, KeyRecord
+from llm_server.admin.cookies import SAFE_METHODS, csrf_token, require_json, session_in, set_cookie
 from llm_server.api.body import json_response
-from llm_server.api.exchange import current
+from llm_server.api.context import current
 from llm_server.errors import GatewayError
-from llm_server.store import audit, sessions
-from llm_server.store.accounts import KeyRecord
+from llm_server.pipeline.listing import chat_models
+from llm_server.usage import audit
 
 log = logging.getLogger(__name__)
 blueprint = Blueprint("access", __name__, url_prefix="/admin/api")
 
 COOKIE = "llm_server_session"
-_LOOKING = ("GET", "HEAD", "OPTIONS")
 
 
 class SignIn(Struct):
@@ -36,33 +37,23 @@ def operator() -> KeyRecord:
 
 
 def record(action: str, target: str = "", detail: str = "") -> None:
-    exchange = current()
-    log.info("%s %s %r by %s", exchange.id, action, target, operator().id)
-    audit.record(exchange.pipeline.store, operator(), action, target, detail)
+    ctx = current()
+    log.info("%s %s %r by %s", ctx.id, action, target, operator().id)
+    key = operator()
+    audit.record(ctx.pipeline.store, key.account, key.id, action, target, detail)
 
 
 @blueprint.post("/session")
 def sign_in() -> Response:
-    exchange = current()
-    # Another site's form cannot send this type, so it cannot sign a browser in or use up its attempts.
-    if not request.is_json:
-        raise GatewayError(415, "unsupported_media_type", "Send the key as application/json.")
-    exchange.pipeline.presence.check()
-    secret = exchange.body(SignIn).key.strip()
-    token, g.operator = sessions.sign_in(exchange.pipeline.store, secret, exchange.address)
-    if operator().role == "admin":  # an onlooker could otherwise push real actions out of the log
+    ctx = current()
+    require_json()
+    ctx.pipeline.heartbeat.check()
+    secret = ctx.body(SignIn).key.strip()
+    token, g.operator = sessions.sign_in_admin(ctx.pipeline.store, ctx.pipeline.config, secret, ctx.address)
+    if operator().role == "admin":  # else read-only sign-ins could push real actions out of the audit log
         record("sign_in")
     response = _describe(token)
-    # With no path, a browser keeps the cookie to this route's folder, under whatever prefix a proxy adds.
-    response.set_cookie(
-        COOKIE,
-        token,
-        max_age=sessions.SESSION_SECONDS,
-        path=None,
-        secure=request.is_secure or request.headers.get("origin", "").startswith("https://"),
-        httponly=True,
-        samesite="Strict",
-    )
+    set_cookie(response, COOKIE, token)
     return response
 
 
@@ -83,39 +74,32 @@ def sign_out() -> Response:
 
 def _guard() -> None:
     g.operator = _identify()
-    if operator().role != "admin" and request.method not in _LOOKING:
+    if operator().role != "admin" and request.method not in SAFE_METHODS:
         raise GatewayError(403, "read_only_key", "This key is read-only.")
 
 
 def _identify() -> KeyRecord:
-    exchange = current()
-    exchange.pipeline.presence.check()
-    if exchange.secret:
-        return sessions.admin_key(exchange.pipeline.store, exchange.secret)
-    token = request.cookies.get(COOKIE)
-    key = sessions.session_key(exchange.pipeline.store, token) if token else None
-    if not token or not key:
-        message = "Sign in at /admin, or send an admin key as 'Authorization: Bearer KEY'."
-        raise GatewayError(401, "missing_api_key", message)
-    sent = request.headers.get("x-csrf-token", "").encode()
-    if request.method not in _LOOKING and not hmac.compare_digest(sent, _csrf_token(token).encode()):
-        raise GatewayError(403, "csrf_token", "The x-csrf-token header is missing or old. Reload the page.")
-    return key
-
-
-def _csrf_token(session_token: str) -> str:
-    return hmac.new(session_token.encode(), b"csrf", "sha256").hexdigest()
+    ctx = current()
+    ctx.pipeline.heartbeat.check()
+    if ctx.secret:
+        return sessions.admin_key(ctx.pipeline.store, ctx.pipeline.config, ctx.secret)
+    session = session_in(COOKIE)
+    if key := session and session.admin_key(ctx.pipeline.config):
+        return key
+    message = "Sign in at /admin, or send an admin key as 'Authorization: Bearer KEY'."
+    raise GatewayError(401, "missing_api_key", message)
 
 
 def _describe(token: str) -> Response:
-    key, config = operator(), current().pipeline.config
+    key, pipeline = operator(), current().pipeline
     return json_response(
         {
             "account": key.account,
             "key": key.id,
             "role": key.role,
-            "csrf_token": _csrf_token(token) if token else None,
-            "tiers": list(config.tiers),
-            "models": list(config.models),
+            "csrf_token": csrf_token(token) if token else None,
+            "tiers": list(pipeline.config.tiers),
+            "models": list(pipeline.config.models),
+            "chat_models": chat_models(pipeline, Accounts(pipeline.store).account(key.account)),
         }
     )

@@ -1,20 +1,29 @@
-"""The caches' sizes and hit rates, and clearing them. Nothing here deletes what a user has stored."""
+"""The caches' sizes and hit rates, clearing them, and shares. Nothing here deletes what a user stored."""
 
 from flask import Response
+from msgspec import Struct
 
 from llm_server.admin.access import guarded, record
 from llm_server.admin.bookkeeping import catch_up
 from llm_server.admin.overview import Window
+from llm_server.admin.paging import Page
 from llm_server.api.body import json_response
-from llm_server.api.exchange import current
+from llm_server.api.context import current
+from llm_server.api.documents.bodies import described
 from llm_server.api.paging import query
-from llm_server.store.cache import cache_size, clear_cache
-from llm_server.store.documents import document_totals
-from llm_server.store.figures import added, figures_of, steps_of
-from llm_server.store.folding import SPANS
-from llm_server.store.states import clear_states, saved_sizes
+from llm_server.cache.documents import document_totals
+from llm_server.cache.replies import cache_size, clear_cache
+from llm_server.cache.shares import Shares
+from llm_server.cache.snapshots import clear_snapshots, saved_sizes
+from llm_server.usage.aggregation import SPANS
+from llm_server.usage.stats import added, stats_of, steps_of
 
 blueprint = guarded("caches")
+
+
+class OwnedCache(Struct):
+    owner: str
+    name: str
 
 
 @blueprint.get("/caches")
@@ -45,15 +54,36 @@ def caches() -> Response:
                 "text_bytes": text_bytes,
             },
             "span": span,
-            "savings": figures_of(added(step.counters for step in steps_of(store, SPANS[span]))).saved,
+            "savings": stats_of(added(step.counters for step in steps_of(store, SPANS[span]))).saved,
         }
     )
 
 
 @blueprint.delete("/caches/<any(response, saved, document):kind>")
 def clear(kind: str) -> Response:
-    """For document caches only the engines' states go. They are rebuilt from the documents when needed."""
+    """For document caches, only the engines' snapshots are erased. They are rebuilt when needed."""
     store = current().pipeline.store
-    cleared = clear_cache(store) if kind == "response" else clear_states(store, documents=kind == "document")
+    cleared = (
+        clear_cache(store) if kind == "response" else clear_snapshots(store, documents=kind == "document")
+    )
     record("clear_cache", kind, f"{cleared} cleared")
     return json_response({"cleared": cleared})
+
+
+@blueprint.get("/caches/shares")
+def shared_caches() -> Response:
+    page, shares = query(Page), Shares(current().pipeline.store)
+    every = shares.all()
+    shown = shares.with_summaries(every[page.offset : page.offset + page.limit])
+    rows = [described(each.summary, each.share.owner, each.share) for each in shown]
+    return json_response({"shares": rows, "count": len(every)})
+
+
+@blueprint.post("/caches/unshare")
+def unshare() -> Response:
+    """The owner keeps the cache."""
+    ctx = current()
+    cache = ctx.body(OwnedCache)
+    if ended := Shares(ctx.pipeline.store).remove(cache.owner, cache.name):
+        record("unshare_documents", ended.name, f"of {ended.owner}, with {ended.audience}")
+    return json_response({"unshared": ended is not None})

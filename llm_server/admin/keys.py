@@ -1,40 +1,78 @@
-"""Accounts and keys: searching, creating, changing and revoking."""
+"""Accounts and keys: searching, creating, importing, changing and revoking."""
 
 import time
-from typing import Annotated
+from typing import Annotated, Literal
+from urllib.parse import unquote
 
-from flask import Response
-from msgspec import Meta, Struct
+from flask import Response, request
+from msgspec import Meta, Struct, structs
 
-from llm_server.admin.access import guarded, record
+from llm_server.accounts import directory
+from llm_server.accounts.importing import Import, ImportedRow
+from llm_server.accounts.key_attempts import Attempt, superseded_keys
+from llm_server.accounts.keys import KeyRecord, KeyRole
+from llm_server.accounts.management import AccountChange, Management
+from llm_server.accounts.roster import MAX_BYTES
+from llm_server.admin.access import guarded, operator, record
 from llm_server.admin.bookkeeping import catch_up
 from llm_server.admin.paging import Page
-from llm_server.admin.usage import USUAL_DAYS, used_json
+from llm_server.admin.usage import DEFAULT_DAYS, used_json
 from llm_server.api.body import json_response
-from llm_server.api.exchange import current
+from llm_server.api.context import current
 from llm_server.api.paging import query
-from llm_server.config import DAY, Config
-from llm_server.errors import invalid, not_found
-from llm_server.store import directory
-from llm_server.store.accounts import Account, Accounts, KeyRecord, KeyRole
-from llm_server.store.usage import today, totals_of
+from llm_server.config import DAY
+from llm_server.errors import GatewayError, invalid, not_found
+from llm_server.store.connection import StoreError, unavailable
+from llm_server.usage.daily import today, totals_of
 
 blueprint = guarded("keys")
+
+Days = Annotated[float, Meta(gt=0, le=36_500)]
 
 
 class Search(Page):
     search: str = ""
+    name: str = ""
+    team: str = ""
+    state: Literal["active", "pending", "suspended", ""] = ""
 
 
-class Change(Struct, forbid_unknown_fields=True):
+class AccountFields(Struct, forbid_unknown_fields=True):
     name: str
     tier: str | None = None
     models: list[str] | None = None  # empty: all of them
+    team: str | None = None
+    email: str | None = None
+
+    @property
+    def change(self) -> AccountChange:
+        return AccountChange(self.tier, self.models, self.team, self.email)
 
 
-class NewKey(Change, forbid_unknown_fields=True):
+class Change(AccountFields, forbid_unknown_fields=True):
+    state: Literal["active", "suspended", "approved"] | None = None  # the last undoes no suspension
+    people: bool = False
+
+
+class NewKey(AccountFields, forbid_unknown_fields=True):
     role: KeyRole = "user"
-    expires_in_days: Annotated[float, Meta(gt=0, le=36_500)] | None = None
+    frontend: bool = False
+    expires_in_days: Days | None = None
+    attempt: Attempt = ""
+
+
+class Extension(Struct, forbid_unknown_fields=True):
+    expires_in_days: Days | None
+
+
+class ImportOptions(Struct, forbid_unknown_fields=True):
+    dry_run: bool = False
+    make_keys: bool = True
+
+
+def management() -> Management:
+    pipeline = current().pipeline
+    return Management(pipeline.store, pipeline.config, record)
 
 
 @blueprint.get("/keys")
@@ -42,11 +80,19 @@ def search() -> Response:
     pipeline, wanted = current().pipeline, query(Search)
     store = pipeline.store
     catch_up(pipeline)
-    listings, count = directory.search(store, wanted.search.strip(), wanted.offset, wanted.limit)
+    if wanted.name:
+        listings = directory.listings(store, [wanted.name])
+        count = len(listings)
+    else:
+        # A search for a secret comes in a header, since proxies log addresses.
+        text = (unquote(request.headers.get("x-search", "")) or wanted.search).strip()
+        listings, count = directory.search(
+            store, text, wanted.offset, wanted.limit, team=wanted.team, state=wanted.state
+        )
     last = today(store)
-    used = totals_of(store, [each.account.name for each in listings], last - USUAL_DAYS + 1, last)
+    used = totals_of(store, [each.account.name for each in listings], last - DEFAULT_DAYS + 1, last)
     accounts = [
-        _account(each.account)
+        directory.account_json(each.account)
         | {
             "keys": [_key(key) for key in each.keys],
             "key_count": each.key_count,
@@ -59,62 +105,74 @@ def search() -> Response:
 
 @blueprint.post("/keys")
 def create() -> Response:
-    exchange = current()
-    asked, accounts = exchange.body(NewKey), Accounts(exchange.pipeline.store)
-    models = _checked(asked, exchange.pipeline.config)
-    expires = round(time.time() + asked.expires_in_days * DAY) if asked.expires_in_days else 0
-    secret, key = accounts.create(
-        asked.name, tier=asked.tier, models=models, role=asked.role, expires=expires
+    began, asked = time.time(), current().body(NewKey)
+    secret, key = management().create_key(
+        asked.name,
+        asked.change,
+        role=asked.role,
+        expires=expiry_in(asked.expires_in_days),
+        frontend=asked.frontend,
     )
-    record("create_key", asked.name, ", ".join([f"{key.role} key {key.id}", *_changes(asked)]))
+    for unseen in superseded_keys(management().store, operator().id, asked.attempt, key, began):
+        management().revoke_keys(unseen.id)
     return json_response(_key(key) | {"account": key.account, "secret": secret}, 201)
+
+
+@blueprint.patch("/keys/<key_id>")
+def extend(key_id: str) -> Response:
+    expires = expiry_in(current().body(Extension).expires_in_days)
+    return json_response(_key(management().extend_key(_key_with_id(key_id), expires)))
 
 
 @blueprint.delete("/keys/<key_id>")
 def revoke(key_id: str) -> Response:
-    accounts = Accounts(current().pipeline.store)
-    if (key := accounts.key(key_id)) is None:
-        raise not_found("A key with this id")
-    accounts.revoke(key.id)
-    record("revoke_key", key.account, f"{key.role} key {key.id}")
-    return json_response({"id": key.id, "revoked": True})
+    management().revoke_keys(_key_with_id(key_id).id)
+    return json_response({"id": key_id, "revoked": True})
 
 
 @blueprint.patch("/accounts")
 def change() -> Response:
     """The name is in the body, since one such as ".." or "a/b" cannot be part of a path."""
-    exchange = current()
-    asked = exchange.body(Change)
-    if not _changes(asked):
-        raise invalid("Give 'tier', 'models' or both.")
-    models = _checked(asked, exchange.pipeline.config)
-    account = Accounts(exchange.pipeline.store).update(asked.name, tier=asked.tier, models=models)
-    record("change_account", account.name, ", ".join(_changes(asked)))
-    return json_response(_account(account))
+    asked, account = current().body(Change), None
+    if asked.change != AccountChange():
+        account = management().change_account(asked.name, asked.change, with_people=asked.people)
+    if asked.state == "approved":
+        (account,) = management().approve([asked.name])
+    elif asked.state:
+        account = management().set_state(asked.name, asked.state)
+    if account is None:
+        raise invalid("Give 'tier', 'models', 'team', 'email' or 'state'.")
+    return json_response(directory.account_json(account))
 
 
-def _checked(asked: Change, config: Config) -> list[str] | None:
-    if asked.tier is not None and asked.tier not in config.tiers:
-        message = f"There is no tier {asked.tier[:100]!r}. The settings have: {', '.join(config.tiers)}."
-        raise invalid(message, "tier")
-    for name in asked.models or ():
-        if name not in config.models:
-            message = f"There is no model {name[:200]!r}. The settings have: {', '.join(config.models)}."
-            raise invalid(message, "models")
-    return None if asked.models is None else list(dict.fromkeys(asked.models))
+@blueprint.post("/accounts/import")
+def import_accounts() -> Response:
+    """The body is the file itself."""
+    ctx, options = current(), query(ImportOptions)
+    data = ctx.read(min(MAX_BYTES, ctx.pipeline.config.limits.max_body_bytes))
+    planned, done = Import(management(), data, make_keys=options.make_keys), list[ImportedRow]()
+    stopped = None
+    try:
+        done += planned.rows if options.dry_run else planned.apply()
+    except (GatewayError, StoreError) as error:
+        if not done:
+            raise
+        # The keys that were made cannot be shown again, so they are sent with the reason.
+        stopped = (error if isinstance(error, GatewayError) else unavailable(error)).message
+    rows = [structs.asdict(row) | {"secret": row.secret or None} for row in done]
+    return json_response({"rows": rows, "notes": planned.notes, "stopped": stopped})
 
 
-def _changes(asked: Change) -> list[str]:
-    changes = [] if asked.tier is None else [f"tier {asked.tier}"]
-    if asked.models is not None:
-        changes.append(f"models {' '.join(dict.fromkeys(asked.models)) or '(all)'}")
-    return changes
+def _key_with_id(key_id: str) -> KeyRecord:
+    if (key := management().accounts.key(key_id)) is None:
+        raise not_found("A key with this id")
+    return key
 
 
-def _account(account: Account) -> dict[str, object]:
-    return {"name": account.name, "tier": account.tier, "models": account.models}
+def expiry_in(days: float | None) -> int:
+    return round(time.time() + days * DAY) if days else 0
 
 
 def _key(key: KeyRecord) -> dict[str, object]:
-    expires = key.expires or None
-    return {"id": key.id, "role": key.role, "hint": key.hint, "created": key.created, "expires": expires}
+    fields = ("id", "role", "hint", "created", "name", "frontend", "self_made")
+    return {field: getattr(key, field) for field in fields} | {"expires": key.expires or None}

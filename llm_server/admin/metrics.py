@@ -4,7 +4,7 @@ from flask import Response
 
 from llm_server.admin.access import guarded
 from llm_server.admin.bookkeeping import catch_up
-from llm_server.api.exchange import current
+from llm_server.api.context import current
 
 blueprint = guarded("metrics", "")
 

@@ -1,35 +1,32 @@
-"""The overview's figures, the recent requests and the log of actions."""
+"""The overview's figures."""
 
 from typing import Literal
 
 from flask import Response
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from llm_server.admin.access import guarded
 from llm_server.admin.bookkeeping import catch_up
 from llm_server.admin.operations import visible_activity
-from llm_server.admin.paging import Page
+from llm_server.admin.problems import LONG_QUEUE, problems
 from llm_server.admin.usage import used_json
 from llm_server.api.body import json_response
-from llm_server.api.exchange import current
+from llm_server.api.context import current
 from llm_server.api.paging import query
-from llm_server.store import audit
-from llm_server.store.activity import BackendState, backend_states
-from llm_server.store.connection import Store
-from llm_server.store.figures import (
-    Figures,
+from llm_server.scheduler.activity import backend_views
+from llm_server.scheduler.backends import COLD
+from llm_server.scheduler.status import public_status
+from llm_server.usage.aggregation import SPANS, Span
+from llm_server.usage.daily import heaviest_today
+from llm_server.usage.stats import (
     Step,
     added,
-    figures_of,
     outcomes,
     percentiles,
+    stats_of,
     steps_of,
     totals_by_model,
 )
-from llm_server.store.folding import SPANS, Span
-from llm_server.store.ledger import Entry
-from llm_server.store.status import Status, has_room, public_status
-from llm_server.store.usage import heaviest_today, recent_requests
 
 blueprint = guarded("overview")
 
@@ -41,80 +38,42 @@ class Window(Struct):
     span: Literal["5m", "hour", "day", "month"] = "hour"
 
 
-class RequestFilter(Page):
-    search: str = ""
-    errors: bool = False
-
-
 @blueprint.get("/stats")
 def stats() -> Response:
     pipeline, span = current().pipeline, query(Window).span
     store, config = pipeline.store, pipeline.config
     catch_up(pipeline)
-    status, backends = public_status(store, config), backend_states(store, config)
+    status, backends = public_status(store, config), backend_views(store, config)
     steps, minute = steps_of(store, SPANS[span]), steps_of(store, LAST_MINUTE)
-    lately, seconds = figures_of(added(step.counters for step in minute)), sum(s.ms for s in minute) / 1000
-    full = _out_of_memory(store)
+    lately, seconds = stats_of(added(step.counters for step in minute)), sum(s.ms for s in minute) / 1000
+    activity = visible_activity(LONG_QUEUE)
+    warnings = problems(store, status, backends, lately, activity)
     return json_response(
         {
             "ready": status.ready,
-            "problems": full + _problems(status, backends, lately),
+            "problems": [each.text for each in warnings],
+            "warnings": warnings,
             "workers": status.workers,
-            "backends": {"up": sum(each.state == "up" for each in backends), "total": len(backends)},
+            "backends": {
+                "up": sum(each.state == "up" for each in backends),
+                "total": sum(each.state not in COLD for each in backends),
+            },
             "slots": sum(each.slots if each.state == "up" else each.busy for each in backends),
             "queue": status.queue,
             "requests_per_second": round(lately.requests / seconds, 3),
             "completion_tokens_per_second": round(lately.completion_tokens / seconds, 3),
             "last_minute": lately,
-            "totals": figures_of(added(totals_by_model(store).values())),
+            "totals": stats_of(added(totals_by_model(store).values())),
             "span": span,
-            "window": figures_of(added(step.counters for step in steps)),
+            "window": stats_of(added(step.counters for step in steps)),
             "step_seconds": SPANS[span].step // 1000,
             "series": [_point(step) for step in steps],
-            "accounts_now": visible_activity().accounts,
+            "accounts_now": activity.accounts,
             "accounts_today": [
                 {"account": name, **used_json(used)} for name, used in heaviest_today(store, HEAVIEST).items()
             ],
         }
     )
-
-
-@blueprint.get("/requests")
-def requests() -> Response:
-    pipeline, wanted = current().pipeline, query(RequestFilter)
-    catch_up(pipeline)
-    text = wanted.search.strip().casefold()
-    found = [
-        entry
-        for entry in recent_requests(pipeline.store)
-        if (entry.status >= 400 or not wanted.errors)
-        and text in f"{entry.request} {entry.account} {entry.key} {entry.model} {entry.code}".casefold()
-    ]
-    page = found[wanted.offset : wanted.offset + wanted.limit]
-    return json_response({"requests": [_request(entry) for entry in page], "count": len(found)})
-
-
-@blueprint.get("/log")
-def log() -> Response:
-    page = query(Page)
-    actions, count = audit.actions(current().pipeline.store, page.offset, page.limit)
-    return json_response({"actions": [_action(each) for each in actions], "count": count})
-
-
-def _out_of_memory(store: Store) -> list[str]:
-    if has_room(store):
-        return []
-    return ["Redis is out of memory, so new requests are refused. Clear a cache or raise its maxmemory."]
-
-
-def _problems(status: Status, backends: list[BackendState], lately: Figures) -> list[str]:
-    if not status.workers:
-        return ["No worker is running."]
-    problems = [f"No backend is serving {model.id}." for model in status.models if not model.ready]
-    problems += [f"{each.url} is {each.state}." for each in backends if each.state != "up"]
-    if lately.failed:
-        problems.append(f"{lately.failed} of {lately.requests} requests failed in the last minute.")
-    return problems
 
 
 def _point(step: Step) -> dict[str, float | None]:
@@ -137,12 +96,3 @@ def _point(step: Step) -> dict[str, float | None]:
         "first_token_p50": first.p50,
         "first_token_p95": first.p95,
     }
-
-
-def _action(action: audit.Action) -> dict[str, object]:
-    return {name: value for name, value in structs.asdict(action).items() if name != "version"}
-
-
-def _request(entry: Entry) -> dict[str, object]:
-    first_token_ms = entry.first_token_ms if entry.first_token_ms >= 0 else None
-    return structs.asdict(entry) | {"at": entry.at / 1000, "first_token_ms": first_token_ms}

@@ -1,5 +1,6 @@
 """A chat that takes the same way as any other request, and says what its engine was given."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Literal
 
@@ -9,17 +10,13 @@ from msgspec import Meta, Struct, structs
 
 from llm_server.admin.access import guarded, operator, record
 from llm_server.api import streaming
-from llm_server.api.exchange import current
-from llm_server.catalog import Model
+from llm_server.api.context import RequestContext, current
 from llm_server.errors import GatewayError
 from llm_server.generation import Done, Event, Finish, Message, Reasoning, Request, Sampling, Text
-from llm_server.pipeline import Pipeline
-from llm_server.prompt.counting import byte_length
-from llm_server.prompt.normalising import normalise
-from llm_server.prompt.outline import Outline
+from llm_server.pipeline.catalog import Model
+from llm_server.pipeline.reply import Reply
+from llm_server.prompt.prepare import Prepared
 from llm_server.prompt.target import target_of
-from llm_server.reply import SQUEEZES, Reply
-from llm_server.store.callers import Caller
 
 blueprint = guarded("playground")
 
@@ -45,29 +42,40 @@ class Prompt(Struct, tag="prompt"):
 
 @blueprint.post("/playground")
 def chat() -> Response:
-    exchange = current()
-    pipeline, asked = exchange.pipeline, exchange.body(Chat)
-    caller = exchange.caller = structs.replace(
-        pipeline.callers.by_account(operator().account), key=operator()
+    ctx = current()
+    ctx.caller = structs.replace(ctx.pipeline.callers.by_account(operator().account), key=operator())
+    return stream_chat(
+        ctx, shows_prompt=True, admitted=lambda reply: record("playground", reply.name, ctx.id)
     )
+
+
+def stream_chat(
+    ctx: RequestContext, *, shows_prompt: bool, admitted: Callable[[Reply], None] | None = None
+) -> Response:
+    """The prompt holds the model's system prompt, so only operators are shown it."""
+    asked = ctx.body(Chat)
     request = Request(
         asked.model,
         tuple(Message.of(turn.role, turn.content) for turn in asked.messages),
         max_tokens=asked.max_tokens,
         sampling=Sampling(temperature=asked.temperature),
     )
-    reply = exchange.submit(request, stream=True)
-    record("playground", reply.name, exchange.id)
-    return streaming.stream(exchange, reply, _Encoder(pipeline, request, caller, reply))
+    if shows_prompt and ctx.caller:  # only a model that has run can show its prompt
+        ctx.pipeline.resolve(request, ctx.caller)
+    reply = ctx.submit(request, stream=True, keeps_prompt=shows_prompt)
+    if admitted:
+        admitted(reply)
+    model = ctx.pipeline.catalog.known(reply.name) if shows_prompt else None
+    return streaming.stream(ctx, reply, _Encoder(request, model, reply))
 
 
 class _Encoder:
-    def __init__(self, pipeline: Pipeline, request: Request, caller: Caller, reply: Reply) -> None:
-        self._pipeline = pipeline
+    def __init__(self, request: Request, model: Model | None, reply: Reply) -> None:
+        """Without `model`, the prompt is not described."""
         self._request = request
-        self._caller = caller
+        self._model = model
         self._reply = reply
-        self._described: int | None = None
+        self._described: Prepared | None = None
         self._finish = ""
 
     def start(self) -> bytes:
@@ -89,32 +97,21 @@ class _Encoder:
 
     def _prompt_if_new(self) -> bytes:
         """An engine that cannot count may send a prompt back, and it is then cut further."""
-        if self._described == self._reply.trimmed:
+        prepared, model = self._reply.prepared, self._model
+        if model is None or prepared is None or prepared is self._described:
             return b""
-        self._described = self._reply.trimmed
-        request, model = self._pipeline.resolve(self._request, self._caller)
-        for squeeze in range(SQUEEZES + 1):
-            prepared = self._pipeline.prepare(request, model, self._caller, squeeze)
-            if prepared.trimmed >= self._described:
+        self._described = prepared
+        call, text = prepared.work.calls[0], None
+        for engine in model.askable(model.engines):
+            # If no engine answers, the messages still show.
+            with suppress(GatewayError), model.unless_down(engine):
+                text = engine.backend.render(call, engine.info)
                 break
-        call, engine, text = prepared.work.calls[0], model.engines[0], None
-        with suppress(GatewayError):  # the reply may come from another engine, and the messages still show
-            text = engine.backend.render(call, engine.info)
         messages = [{"role": message.role, "content": message.text} for message in call.messages]
         context = target_of(model.config, model.infos).context
-        return _frame(Prompt(text, messages, self._left_out(model, prepared.trimmed), context))
-
-    def _left_out(self, model: Model, trimmed: int) -> list[int]:
-        """Each cut keeps fewer messages than the one before, so their number tells which cut it was."""
-        kept = normalise(self._request.messages, self._pipeline.config.cache)
-        if trimmed:
-            target, count = target_of(model.config, model.infos), len(kept) - trimmed
-            fixed = byte_length(target.system_prompt) // 4 + target.template_tokens
-            outline = Outline(kept, fixed, target.context)
-            cuts = map(outline.keep, range(outline.last + 1))
-            kept = next((cut for cut in cuts if len(cut) <= count), kept)
-        identities = set(map(id, kept))
-        return [index for index, each in enumerate(self._request.messages) if id(each) not in identities]
+        kept = set(map(id, prepared.kept))
+        trimmed = [index for index, message in enumerate(self._request.messages) if id(message) not in kept]
+        return _frame(Prompt(text, messages, trimmed, context))
 
 
 def _frame(event: object) -> bytes:

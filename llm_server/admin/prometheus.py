@@ -1,4 +1,4 @@
-"""The figures in Prometheus's format. Labels are models, backends and fixed words: none grows with users."""
+"""The metrics in Prometheus's format. No label is per user, so their number stays bounded."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -7,13 +7,13 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from llm_server.cache.replies import cache_size
 from llm_server.config import Config
-from llm_server.store.activity import backend_states
-from llm_server.store.cache import cache_size
+from llm_server.scheduler.activity import backend_views
+from llm_server.scheduler.status import public_status
 from llm_server.store.connection import Store
-from llm_server.store.figures import labelled, totals_by_model
-from llm_server.store.status import public_status
-from llm_server.store.tally import BOUNDS, SAVERS, Counters
+from llm_server.usage.stats import labelled, totals_by_model
+from llm_server.usage.tally import BOUNDS, SAVING_KINDS, Counters
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -24,6 +24,10 @@ _SUMS = (
     ("cached_tokens", "cached_tokens", "Cached prompt tokens in the usage of whole replies."),
     ("unfinished_tokens", "unfinished_tokens", "Tokens charged for replies that were cut short."),
     ("engine_seconds", "engine_ms", "Time for which requests held slots."),
+    ("paused_requests", "paused_requests", "Requests that gave up or lost a slot, and went on later."),
+    ("pauses", "pauses", "How often they did."),
+    ("paused_seconds", "paused_ms", "Time for which they were paused."),
+    ("resume_seconds", "resume_ms", "Engine time that pausing cost; a part of engine_seconds_total."),
 )
 _SAVINGS = (
     ("cache_saved_requests", "saved_requests", "Requests that each kind of cache helped."),
@@ -38,10 +42,10 @@ _TIMINGS = (
 
 
 def exposition(store: Store, config: Config) -> bytes:
-    return generate_latest(_Figures(store, config))
+    return generate_latest(_GatewayCollector(store, config))
 
 
-class _Figures(Collector):
+class _GatewayCollector(Collector):
     def __init__(self, store: Store, config: Config) -> None:
         self._store = store
         self._config = config
@@ -52,7 +56,7 @@ class _Figures(Collector):
         totals |= totals_by_model(self._store)
         yield from _counters(totals)
         totals.pop("", None)
-        yield from _model_figures(totals)
+        yield from _model_metrics(totals)
         yield from _gauges(self._store, self._config)
 
 
@@ -68,7 +72,7 @@ def _counters(totals: dict[str, Counters]) -> Iterator[Metric]:
         yield metric
 
 
-def _model_figures(totals: dict[str, Counters]) -> Iterator[Metric]:
+def _model_metrics(totals: dict[str, Counters]) -> Iterator[Metric]:
     for name, counter, about in _SUMS:
         metric = CounterMetricFamily(f"llm_server_{name}", about, labels=["model"])
         for model, counters in totals.items():
@@ -77,7 +81,7 @@ def _model_figures(totals: dict[str, Counters]) -> Iterator[Metric]:
     for name, counter, about in _SAVINGS:
         metric = CounterMetricFamily(f"llm_server_{name}", about, labels=["model", "cache"])
         for model, counters in totals.items():
-            for kind in SAVERS:
+            for kind in SAVING_KINDS:
                 metric.add_metric([model, kind], counters[f"{counter}:{kind}"] / _unit(counter))
         yield metric
     for name, timing, about in _TIMINGS:
@@ -90,12 +94,13 @@ def _model_figures(totals: dict[str, Counters]) -> Iterator[Metric]:
 
 
 def _gauges(store: Store, config: Config) -> Iterator[Metric]:
-    status, backends = public_status(store, config), backend_states(store, config)
+    status, backends = public_status(store, config), backend_views(store, config)
     entries, size = cache_size(store)
     for name, value, about in (
         ("ready", status.ready, "1 if a worker and a backend are up."),
         ("workers", status.workers, "Workers that are alive."),
         ("queue_waiting", status.queue.waiting, "Jobs that wait for a slot."),
+        ("queue_paused", status.queue.paused, "Those of them that are paused."),
         ("queue_running", status.queue.running, "Jobs that hold a slot."),
         ("response_cache_entries", entries, "Replies in the response cache."),
         ("response_cache_bytes", size, "Size of the response cache."),
@@ -106,7 +111,8 @@ def _gauges(store: Store, config: Config) -> Iterator[Metric]:
         waits.add_metric([name], model.estimated_wait_sec)
     yield waits
     for name, values, about in (
-        ("up", [each.state == "up" for each in backends], "1 if the backend is given jobs."),
+        ("up", [each.state == "up" for each in backends], "1 if the backend is up and working."),
+        ("failing", [each.state == "failing" for each in backends], "1 if it is up but fails its jobs."),
         ("drained", [each.drained for each in backends], "1 if the operator has drained it."),
         ("slots", [each.slots for each in backends], "Its slots."),
         ("busy_slots", [each.busy for each in backends], "Its slots that hold a job."),

@@ -4,8 +4,24 @@ from flask import Blueprint, Response, redirect, render_template
 from flask.blueprints import BlueprintSetupState
 from werkzeug import Response as Redirection
 
-from llm_server.admin import access, caches, keys, metrics, operations, overview, playground, public, usage
-from llm_server.admin.bookkeeping import keep_books
+from llm_server.admin import (
+    access,
+    batches,
+    caches,
+    history,
+    invitations,
+    keys,
+    metrics,
+    models,
+    operations,
+    overview,
+    playground,
+    public,
+    teams,
+    usage,
+)
+from llm_server.admin.bookkeeping import aggregate_forever
+from llm_server.admin.portal import routes as portal
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -13,14 +29,30 @@ _POLICY = (
 )
 
 blueprint = Blueprint("admin", __name__, static_folder="static", template_folder="templates")
-for part in (public, access, overview, operations, keys, usage, caches, playground, metrics):
+for part in (
+    public,
+    access,
+    overview,
+    history,
+    models,
+    operations,
+    batches,
+    keys,
+    teams,
+    usage,
+    caches,
+    playground,
+    metrics,
+    invitations,
+    portal,
+):
     blueprint.register_blueprint(part.blueprint)
 
 
 @blueprint.record_once
 def _start(state: BlueprintSetupState) -> None:
     pipeline = state.app.extensions["llm_server"]
-    pipeline.background.spawn(keep_books, pipeline)
+    pipeline.background.spawn(aggregate_forever, pipeline)
 
 
 @blueprint.after_request

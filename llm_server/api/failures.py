@@ -8,7 +8,7 @@ from flask import Blueprint, Flask, Response, current_app, request
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
 from llm_server.api.body import json_response
-from llm_server.api.exchange import current
+from llm_server.api.context import current
 from llm_server.errors import GatewayError, kind_and_place
 from llm_server.store.connection import StoreError, unavailable
 
@@ -16,6 +16,10 @@ log = logging.getLogger(__name__)
 
 Shape = Callable[[GatewayError], object]
 _SHAPES = "llm_server.error_shapes"
+_BASE_URL_HINT = (
+    " The base URL is this server's address with /v1 for OpenAI's clients, which call routes such as"
+    " /v1/chat/completions, and the address alone for Anthropic's, Ollama's and LightLLM's."
+)
 
 
 def openai_shape(error: GatewayError) -> dict[str, object]:
@@ -34,11 +38,12 @@ def handle_errors(app: Flask) -> None:
 
 def as_gateway_error(error: Exception) -> GatewayError:
     if isinstance(error, GatewayError):
-        return error
+        return error.without_frames()
     if isinstance(error, StoreError):
         return unavailable(error)
     log.error("%s", kind_and_place(error))
-    return GatewayError(500, "internal_error", "The server failed. Its log has more.")
+    message = "The server failed. Its log has more."
+    return GatewayError(500, "internal_error", message, detail=f"unexpected {type(error).__name__}")
 
 
 def _respond(raised: Exception) -> Response:
@@ -63,4 +68,9 @@ def _from_http(error: HTTPException) -> GatewayError:
     message = error.description or error.name
     if isinstance(error, NotFound | MethodNotAllowed):
         message = f"There is no route for {request.method[:20]} {request.path[:200]}."
+        if isinstance(error, MethodNotAllowed) and request.path != "/":
+            methods = sorted(set(error.valid_methods or ()) - {"HEAD", "OPTIONS"})
+            message += f" That path takes {' or '.join(methods)}."
+        elif not request.path.startswith("/admin"):
+            message += _BASE_URL_HINT
     return GatewayError(error.code or 500, error.name.lower().replace(" ", "_"), message)

@@ -1,9 +1,10 @@
 """The headers that tell a client of its limits and its wait."""
 
 import math
+from urllib.parse import quote
 
-from llm_server.reply import Reply
-from llm_server.store.callers import Caller
+from llm_server.accounts.callers import Caller
+from llm_server.pipeline.reply import Reply
 
 Headers = list[tuple[str, str]]
 
@@ -14,11 +15,11 @@ EXPOSED = ", ".join(
         for of in ("requests", "tokens")
         for what in ("limit", "remaining", "reset")
     ]
-    + ["retry-after", "retry-after-ms", "x-should-retry"]
+    + ["x-ignored-fields", "x-fallback-model", "retry-after", "retry-after-ms", "x-should-retry"]
 )
 
 
-def standing(caller: Caller, reply: Reply | None, newcomer_wait_ms: int) -> Headers:
+def limit_and_wait_headers(caller: Caller, reply: Reply | None, newcomer_wait_ms: int) -> Headers:
     """A limit that the tier does not have gets no limit or remaining header."""
     tier = caller.tier
     ahead, wait_ms = 0, newcomer_wait_ms
@@ -27,6 +28,10 @@ def standing(caller: Caller, reply: Reply | None, newcomer_wait_ms: int) -> Head
         admitted = reply.admitted
         ahead, wait_ms = admitted.ahead, admitted.wait_ms
         headers += [("x-cache", admitted.cache), ("x-trimmed-messages", str(reply.trimmed))]
+        if reply.is_fallback:
+            headers.append(("x-fallback-model", quote(reply.model, safe="/:")))
+        if reply.ignored_fields:
+            headers.append(("x-ignored-fields", reply.ignored_fields))
     headers += [
         ("x-queue-position", str(ahead)),
         ("x-queue-estimated-wait", f"{wait_ms / 1000:.12g}"),

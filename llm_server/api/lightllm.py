@@ -9,15 +9,15 @@ from msgspec.json import encode
 
 from llm_server.api import streaming
 from llm_server.api.body import json_response
-from llm_server.api.exchange import current
+from llm_server.api.context import current
 from llm_server.api.failures import openai_shape, use_error_shape
-from llm_server.api.fields.forms import Schema, json_form, one_constraint, text_form
-from llm_server.api.fields.reading import Fields, Refused, read
-from llm_server.api.fields.sampling import SamplerFields, Whole, sampling_of, stops_of, token_limit
+from llm_server.api.fields.forms import Schema, json_constraint, one_constraint, text_constraint
+from llm_server.api.fields.reading import Fields, Preference, Refused, read
+from llm_server.api.fields.sampling import SamplerFields, sampling_of, stops_of, token_limit
 from llm_server.errors import GatewayError, unsupported
-from llm_server.generation import Choice, Done, Event, Finish, Request, Result, Sampling, Text
+from llm_server.generation import Choice, Done, Event, Finish, Ignored, Request, Result, Sampling, Text
+from llm_server.sampling import NonNegativeInt
 
-_SPECIAL = "special tokens are never part of the reply"
 _TOKEN = (
     b'data:{"token":{"id":null,"text":%b,"logprob":null,"special":false,"count_output_tokens":%d,'
     b'"prompt_tokens":%d},"generated_text":null,"finished":%b,"finish_reason":%b,"details":null}\n\n'
@@ -39,17 +39,18 @@ class Parameters(SamplerFields, kw_only=True):
 
     refused: ClassVar[Mapping[str, Refused]] = {
         **SamplerFields.refused,
-        "input_penalty": Refused("which tokens a penalty counts is the engine's choice"),
-        "skip_special_tokens": Refused(_SPECIAL, (True,)),
-        "print_eos_token": Refused(_SPECIAL),
+        "input_penalty": Preference("which tokens a penalty counts is the engine's choice"),
+        "print_eos_token": Preference("special tokens are never part of the reply"),
     }
 
 
 class Body(Fields, kw_only=True):
-    inputs: str | tuple[Whole, ...]
+    inputs: str | tuple[NonNegativeInt, ...]
     parameters: Raw = Raw(b"{}")
     multimodal_params: dict[str, Any] | None = None
     model: str = ""
+
+    bulk = ("inputs", "parameters")
 
 
 def error_shape(error: GatewayError) -> dict[str, object]:
@@ -61,24 +62,24 @@ use_error_shape(blueprint, "/generate", error_shape)
 
 @blueprint.post("/generate")
 def generate() -> Response:
-    exchange = current()
-    exchange.authenticate()
-    request = _request_of(exchange.body(Raw), stream=False)
-    return json_response(_reply(exchange.submit(request).collect(), details=request.logprobs is not None))
+    ctx = current()
+    ctx.authenticate()
+    request = _request_of(ctx.body(Raw), stream=False)
+    return json_response(_reply(ctx.submit(request).collect(), details=request.logprobs is not None))
 
 
 @blueprint.post("/generate_stream")
 def generate_stream() -> Response:
-    exchange = current()
-    exchange.authenticate()
-    reply = exchange.submit(_request_of(exchange.body(Raw), stream=True), stream=True)
-    frames = streaming.stream(exchange, reply, Tokens()).iter_encoded()
-    # LightLLM's clients take every line but an empty one for JSON, so a comment would crash them.
+    ctx = current()
+    ctx.authenticate()
+    reply = ctx.submit(_request_of(ctx.body(Raw), stream=True), stream=True)
+    frames = streaming.stream(ctx, reply, Tokens()).iter_encoded()
+    # LightLLM's clients parse every non-empty line as JSON, so SSE comments are sent as empty lines.
     return streaming.event_stream(b"\n" if frame.startswith(b":") else frame for frame in frames)
 
 
 class Tokens:
-    """The usage is known only at the end, so an event with no text closes the stream."""
+    """Encodes /generate_stream. Usage is known only at the end, so an event with no text comes last."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -109,18 +110,21 @@ def _request_of(data: Raw, *, stream: bool) -> Request:
     stops = [given.stop_sequences] if isinstance(given.stop_sequences, str) else given.stop_sequences
     if any((body.multimodal_params or {}).values()):
         raise unsupported("multimodal_params", "send images to /v1/chat/completions")
+    ignored = list(given.ignored)
     if given.best_of not in (1, n):
-        raise unsupported("parameters.best_of", "it must equal 'n'")
+        ignored.append(Ignored("parameters.best_of", "it must equal 'n'"))
     if stream and n > 1:
         raise unsupported("parameters.n", "a stream has one reply")
     if given.exponential_decay_length_penalty[1] != 1:
-        raise unsupported("parameters.exponential_decay_length_penalty", "this server has no such sampler")
+        ignored.append(
+            Ignored("parameters.exponential_decay_length_penalty", "this server has no such sampler")
+        )
     if any(stop and not isinstance(stop, str) for stop in stops):
         raise unsupported("parameters.stop_sequences", "give stop sequences as text, not token ids")
     constraints = {
-        "parameters.regular_constraint": text_form("regex", given.regular_constraint),
-        "parameters.guided_json": json_form(given.guided_json),
-        "parameters.guided_grammar": text_form("grammar", given.guided_grammar),
+        "parameters.regular_constraint": text_constraint("regex", given.regular_constraint),
+        "parameters.guided_json": json_constraint(given.guided_json),
+        "parameters.guided_grammar": text_constraint("grammar", given.guided_grammar),
     }
     return Request(
         body.model,
@@ -131,6 +135,7 @@ def _request_of(data: Raw, *, stream: bool) -> Request:
         sampling=_sampling(given),
         logprobs=0 if given.return_details and not stream else None,
         constraint=one_constraint(constraints),
+        ignored=tuple(ignored),
     )
 
 
@@ -162,7 +167,7 @@ def _reply(result: Result, *, details: bool) -> dict[str, Any]:
 
 
 def _shares(tokens: int, choices: list[Choice]) -> list[int]:
-    """Usage is known for the whole reply only, so it is split by the lengths of the texts."""
+    """Each choice's token count. Only the total is known, so it is split by the lengths of the texts."""
     shares, length = [], sum([len(choice.text) + 1 for choice in choices])
     for choice in choices:
         shares.append(round(tokens * (len(choice.text) + 1) / length))

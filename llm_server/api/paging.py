@@ -1,4 +1,4 @@
-"""What stored things have in common on the wire: pages of a list, and metadata."""
+"""Cursor pagination and metadata, shared by the routes for files, batches and responses."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -8,7 +8,7 @@ import flask
 import msgspec
 from msgspec import Meta, Struct
 
-from llm_server.api.body import misfit
+from llm_server.api.body import validation_error
 from llm_server.errors import invalid
 
 T = TypeVar("T")
@@ -18,16 +18,18 @@ Metadata = Annotated[
 ]
 
 
-class Page(Struct):
+class CursorPage(Struct):
     after: str = ""
     limit: int | None = None
     order: Literal["asc", "desc"] = "desc"
 
-    def of(self, entries: Iterable[dict[str, Any]], usual: int = 20, most: int = 100) -> dict[str, Any]:
-        """`entries` are in the order that was asked for, and start after `after`."""
-        limit = usual if self.limit is None else self.limit
-        if not 1 <= limit <= most:
-            raise invalid(f"'limit' must be from 1 to {most}.", "limit")
+    def of(
+        self, entries: Iterable[dict[str, Any]], default_limit: int = 20, max_limit: int = 100
+    ) -> dict[str, Any]:
+        """One page of `entries`, which are already sorted by `order` and start after the id `after`."""
+        limit = default_limit if self.limit is None else self.limit
+        if not 1 <= limit <= max_limit:
+            raise invalid(f"'limit' must be from 1 to {max_limit}.", "limit")
         found = list(islice(entries, limit + 1))
         data = found[:limit]
         first, last = (data[0]["id"], data[-1]["id"]) if data else ("", "")
@@ -36,8 +38,8 @@ class Page(Struct):
 
 
 def query(shape: type[T]) -> T:
-    """The parameters in the URL."""
+    """Read the query string as `shape`. An empty parameter counts as absent."""
     try:
         return msgspec.convert({k: v for k, v in flask.request.args.items() if v}, shape, strict=False)
     except msgspec.ValidationError as error:
-        raise misfit(error) from None
+        raise validation_error(error) from None

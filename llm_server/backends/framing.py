@@ -11,7 +11,8 @@ MAX_LINE = 64 * MIB
 def payloads(pieces: Iterable[bytes]) -> Iterator[bytes]:
     """Each document, still as bytes, so that a character split over two pieces stays whole.
 
-    Comments and event names are skipped. Every engine writes a document on one line.
+    Comments and event names are skipped. Every engine writes a document on one line, so a split on newlines
+    is enough. An SSE parser would drop Ollama's JSON lines and llama-server's `error:` lines.
     """
     partial = bytearray()
     for piece in pieces:

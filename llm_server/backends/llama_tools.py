@@ -13,10 +13,10 @@ from llm_server.constraints.schema import TYPES, Schema
 
 _DEFINITIONS = ("$defs", "definitions")
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_MOST_COUNTED = 1000
+_MAX_COUNT = 1000
 _RANGES = (
-    ("minLength", "maxLength", 0, _MOST_COUNTED),
-    ("minItems", "maxItems", 0, _MOST_COUNTED),
+    ("minLength", "maxLength", 0, _MAX_COUNT),
+    ("minItems", "maxItems", 0, _MAX_COUNT),
     ("minimum", "maximum", -(10**15), 10**15),
 )
 
@@ -39,14 +39,14 @@ def _safe(schema: Any, targets: set[str]) -> Schema:
         elif key in ("items", "additionalProperties") and isinstance(value, dict):
             safe[key] = _safe(value, targets)
         else:
-            (safe if _is_taken(key, value, schema, targets) else moved)[key] = value
+            (safe if _is_supported(key, value, schema, targets) else moved)[key] = value
     if moved:
         note = f"Schema: {msgspec.json.encode(moved).decode()}"
         safe["description"] = f"{safe.get('description') or ''} {note}".lstrip()
     return safe
 
 
-def _is_taken(key: str, value: Any, schema: Schema, targets: set[str]) -> bool:
+def _is_supported(key: str, value: Any, schema: Schema, targets: set[str]) -> bool:
     if key == "type":
         return bool(value) and all(kind in TYPES for kind in (value if isinstance(value, list) else [value]))
     if key == "$ref":

@@ -1,4 +1,4 @@
-"""Ollama's own routes, since its OpenAI ones cannot be told to leave a long prompt whole."""
+"""Ollama's own routes, since its OpenAI ones cannot be told not to truncate a long prompt."""
 
 import re
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from llm_server.backends.contract import ASSUMED_CONTEXT, RANDOM_SEED, Backend, 
 from llm_server.backends.ollama_schema import safe_schema
 from llm_server.backends.openai_reply import packed
 from llm_server.backends.openai_request import tool_entry
+from llm_server.backends.tasks import ollama_tasks
 from llm_server.config import BackendConfig
 from llm_server.constraints.limits import Recent
 from llm_server.errors import GatewayError, unsupported
@@ -21,8 +22,8 @@ from llm_server.generation import Call, Constraint, EngineInfo, Event, Placement
 from llm_server.prompt import tools
 from llm_server.prompt.tools_reader import read_envelope
 
-_CONTROL = 3  # GGUF's type of a control token
-_LEVELS = {"minimal": "low", "low": "low", "medium": "medium"}
+_CONTROL_TOKEN_TYPE = 3  # GGUF's type of a control token
+_THINK_LEVELS = {"minimal": "low", "low": "low", "medium": "medium"}
 
 
 class _Version(Struct):
@@ -39,7 +40,7 @@ class _Models(Struct):
     models: list[_Model] | None
 
 
-class _Shown(Struct):
+class _ModelDetails(Struct):
     template: str = ""
     renderer: str = ""
     system: str = ""
@@ -50,7 +51,7 @@ class _Shown(Struct):
 
 
 class _Traits(Struct):
-    begin: str  # the begin-of-text token, if the engine adds one
+    bos: str  # the begin-of-text token, if the engine adds one
     thinks: bool
     stops: tuple[str, ...]
 
@@ -75,40 +76,43 @@ class Ollama(Backend):
         self._traits: dict[str, _Traits] = {}
 
     def recognises(self) -> bool:
-        return bool(self._glance(_Version, "/api/version") and self._glance(_Models, "/api/ps"))
+        return bool(
+            self._probe_optional(_Version, "/api/version") and self._probe_optional(_Models, "/api/ps")
+        )
 
     def probe(self) -> EngineInfo:
-        model = self._installed()
-        shown = self._show(model.name)
-        facts = shown.model_info or {}
+        model = self._installed_model()
+        details = self._show(model.name)
+        metadata = details.model_info or {}
         pieces = zip(
-            *(facts.get(f"tokenizer.ggml.{key}") or () for key in ("tokens", "token_type")), strict=False
+            *(metadata.get(f"tokenizer.ggml.{key}") or () for key in ("tokens", "token_type")), strict=False
         )
-        trained = facts.get(f"{facts.get('general.architecture')}.context_length")
-        told = trained if self.config.context else self._running_context(model.name, shown)
+        trained = metadata.get(f"{metadata.get('general.architecture')}.context_length")
+        reported = trained if self.config.context else self._running_context(model.name, details)
         info = EngineInfo(
             self.kind,
             slots=self._setting("slots", None, 1),
-            context=self._setting("context", told, ASSUMED_CONTEXT),
+            context=self._setting("context", reported, ASSUMED_CONTEXT),
             fingerprint=digest(self.kind, model.digest),
             model=model.name,
-            has_template=bool(shown.renderer) or shown.template.strip() not in ("", "{{ .Prompt }}"),
-            has_tools="tools" in shown.capabilities,
-            has_images="vision" in shown.capabilities,
-            embeds="embedding" in shown.capabilities,
+            has_template=bool(details.renderer) or details.template.strip() not in ("", "{{ .Prompt }}"),
+            has_tools="tools" in details.capabilities,
+            has_images="vision" in details.capabilities,
+            embeds="embedding" in details.capabilities,
+            tasks=ollama_tasks(details.capabilities),
             stops_at_context=True,
-            # It cannot count, so this is a bound: a token is at least a byte, and markup takes little.
-            template_tokens=64 + sum(len(str(text).encode()) for text in (shown.system, *shown.messages)),
-            control_tokens=tuple(sorted(piece for piece, kind in pieces if kind == _CONTROL)),
+            # Ollama cannot count tokens, so this is an upper bound: one for each byte, and 64 for markup.
+            template_tokens=64 + sum(len(str(text).encode()) for text in (details.system, *details.messages)),
+            control_tokens=tuple(sorted(piece for piece, kind in pieces if kind == _CONTROL_TOKEN_TYPE)),
         )
-        self._traits = {info.fingerprint: _traits(shown)}
+        self._traits = {info.fingerprint: _traits(details)}
         return info
 
     def check(self, info: EngineInfo) -> bool:
-        return digest(self.kind, self._installed().digest) == info.fingerprint
+        return digest(self.kind, self._installed_model().digest) == info.fingerprint
 
     def generate(self, call: Call, info: EngineInfo, placement: Placement) -> Events:
-        sent = _described(call)
+        sent = _with_required_call_in_prompt(call)
         options = self.abilities.sampling(call.sampling)
         options |= {"num_ctx": info.context, "num_predict": call.max_tokens or info.context}
         if "seed" in options:
@@ -120,23 +124,37 @@ class Ollama(Backend):
             body |= {"logprobs": True, "top_logprobs": call.logprobs}
         if not call.messages:
             options["stop"] = call.stop
-            body |= {"raw": True, "think": False, "prompt": self._raw(str(call.prompt), info)}
+            body |= {"raw": True, "think": False, "prompt": self._without_double_bos(str(call.prompt), info)}
             return self._stream("/api/generate", body, partial(ollama_wire.read_lines, call))
-        if sent.stop:  # They replace the model's own, with which some models end their turn.
-            options["stop"] = sent.stop + self._known(info).stops
+        if sent.stop:  # `stop` replaces the model's own stop strings, which some need to end a turn.
+            options["stop"] = sent.stop + self._cached_traits(info).stops
         body["messages"] = ollama_wire.conversation(sent.messages)
         if sent.toolset and sent.toolset.choice == "auto":
             body["tools"] = [tool_entry(tool) for tool in sent.toolset.tools]
         if call.reasoning_effort == "none":
             body["think"] = False
-        elif call.reasoning_effort and self._known(info).thinks:
-            body["think"] = _LEVELS.get(call.reasoning_effort, "high")
+        elif call.reasoning_effort and self._cached_traits(info).thinks:
+            body["think"] = _THINK_LEVELS.get(call.reasoning_effort, "high")
         return self._stream("/api/chat", body, partial(_read_chat, call, sent))
 
     def embed(self, prompt: Prompt, info: EngineInfo, placement: Placement) -> tuple[bytes, Usage]:
         body = {"model": info.model, "input": prompt, "truncate": False, "options": {"num_ctx": info.context}}
-        answer = self._ask(_Vectors, "/api/embed", body, self.config.first_token_seconds)
+        answer = self._request(_Vectors, "/api/embed", body, self.config.first_token_seconds)
         return packed(answer.embeddings[0] if answer.embeddings else []), Usage(answer.prompt_eval_count)
+
+    def load(self) -> None:
+        name = self._installed_model().name
+        options = {"options": {"num_ctx": self.config.context}} if self.config.context else {}
+        self._ask_for_nothing(name, self._probe(_ModelDetails, "/api/show", {"model": name}), options)
+
+    def unload(self) -> None:
+        body = {"model": self._installed_model().name, "stream": False, "keep_alive": 0}
+        self._probe(dict, "/api/generate", body)
+
+    def _ask_for_nothing(self, name: str, details: _ModelDetails, fields: dict[str, Any]) -> None:
+        """A request with no input only loads the model."""
+        route = "/api/generate" if "completion" in details.capabilities else "/api/embed"
+        self._probe(dict, route, {"model": name, "stream": False} | fields, self.config.first_token_seconds)
 
     def _refusal(self, call: Call) -> GatewayError | None:
         try:
@@ -151,21 +169,25 @@ class Ollama(Backend):
     def _schema(self, constraint: Constraint) -> dict[str, Any]:
         return self._schemas.get(constraint, 4 * len(constraint.source), lambda: safe_schema(constraint))
 
-    def _raw(self, prompt: str, info: EngineInfo) -> str:
+    def _without_double_bos(self, prompt: str, info: EngineInfo) -> str:
         return (
-            prompt.removeprefix(self._known(info).begin) if prompt.startswith(info.control_tokens) else prompt
+            prompt.removeprefix(self._cached_traits(info).bos)
+            if prompt.startswith(info.control_tokens)
+            else prompt
         )
 
-    def _known(self, info: EngineInfo) -> _Traits:
+    def _cached_traits(self, info: EngineInfo) -> _Traits:
         if info.fingerprint not in self._traits:
             self._traits = {info.fingerprint: _traits(self._show(info.model))}
         return self._traits[info.fingerprint]
 
-    def _show(self, name: str) -> _Shown:
-        return self._look(_Shown, "/api/show", {"model": name, "verbose": True}, self.config.silence_seconds)
+    def _show(self, name: str) -> _ModelDetails:
+        return self._probe(
+            _ModelDetails, "/api/show", {"model": name, "verbose": True}, self.config.silence_seconds
+        )
 
-    def _installed(self) -> _Model:
-        models, wanted = self._look(_Models, "/api/tags").models or [], self.config.model.lower()
+    def _installed_model(self) -> _Model:
+        models, wanted = self._probe(_Models, "/api/tags").models or [], self.config.model.lower()
         found = [
             model for model in models if not wanted or model.name.lower() in (wanted, f"{wanted}:latest")
         ]
@@ -174,28 +196,31 @@ class Ollama(Backend):
             raise failures.misconfigured(f"{self.config.root}: set `model` to one of its models ({names})")
         return found[0]
 
-    def _running_context(self, name: str, shown: _Shown) -> int | None:
+    def _running_context(self, name: str, details: _ModelDetails) -> int | None:
         """Ollama picks a context when it loads the model, so the model is loaded to find out."""
 
         def running() -> int | None:
-            models = self._look(_Models, "/api/ps").models or ()
+            models = self._probe(_Models, "/api/ps").models or ()
             return next((model.context_length for model in models if model.name == name), None)
 
         if not (context := running()):
-            route = "/api/generate" if "completion" in shown.capabilities else "/api/embed"
-            self._look(dict, route, {"model": name, "stream": False}, self.config.first_token_seconds)
+            self._ask_for_nothing(name, details, {})
         return context or running()
 
 
-def _traits(shown: _Shown) -> _Traits:
-    facts = {key.removeprefix("tokenizer.ggml."): value for key, value in (shown.model_info or {}).items()}
-    adds = facts.get("add_bos_token", facts.get("model") == "llama" or facts.get("pre") == "llama-bpe")
-    at = facts.get("bos_token_id", 0)
-    begin = "".join((facts.get("tokens") or [])[at : at + 1]) if adds else ""
+def _traits(details: _ModelDetails) -> _Traits:
+    metadata = {
+        key.removeprefix("tokenizer.ggml."): value for key, value in (details.model_info or {}).items()
+    }
+    adds = metadata.get(
+        "add_bos_token", metadata.get("model") == "llama" or metadata.get("pre") == "llama-bpe"
+    )
+    at = metadata.get("bos_token_id", 0)
+    bos = "".join((metadata.get("tokens") or [])[at : at + 1]) if adds else ""
     stops = [
-        stop.replace("\\n", "\n") for stop in re.findall(r'^stop +"(.+)"$', shown.parameters, re.MULTILINE)
+        stop.replace("\\n", "\n") for stop in re.findall(r'^stop +"(.+)"$', details.parameters, re.MULTILINE)
     ]
-    return _Traits(begin, "thinking" in shown.capabilities, tuple(stops))
+    return _Traits(bos, "thinking" in details.capabilities, tuple(stops))
 
 
 def _constraint(call: Call) -> Constraint | None:
@@ -203,7 +228,7 @@ def _constraint(call: Call) -> Constraint | None:
     return tools.call_constraint(call.toolset, None) if call.toolset and required else call.constraint
 
 
-def _described(call: Call) -> Call:
+def _with_required_call_in_prompt(call: Call) -> Call:
     """Ollama has no tool_choice, so a required call is described in the prompt and held by a schema."""
     if not call.toolset or call.toolset.choice != "required":
         return call

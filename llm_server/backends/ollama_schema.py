@@ -20,8 +20,8 @@ from llm_server.errors import unsupported
 from llm_server.generation import Constraint
 
 _MAX_COUNT = 2000
-# Its buffer holds four times the schema's length, but at least the first of these and at most the second.
-_LEAST_BUFFER, _MOST_BUFFER = 2**15, 2**20
+# Ollama's grammar buffer is four times the schema's length, within these bounds. Padding enlarges it.
+_MIN_BUFFER, _MAX_BUFFER = 2**15, 2**20
 _UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
 
 
@@ -38,7 +38,7 @@ def safe_schema(constraint: Constraint) -> Schema:
         raise unsupported("response_format", f"the model's engine cannot take {error}") from None
     except (TooComplex, RecursionError):
         raise unsupported("response_format", "the schema is too large for the model's engine") from None
-    if writer.size > _LEAST_BUFFER:
+    if writer.size > _MIN_BUFFER:
         safe["$comment"] = " " * (writer.size // 4)
     return safe
 
@@ -47,7 +47,7 @@ class _Writer:
     """`path` is the length of the grammar rule's name, which grows with each level of nesting."""
 
     def __init__(self) -> None:
-        self.size = 4000  # of the grammar, at most
+        self.size = 4000  # an upper bound on the grammar's length
         self._budget = Budget()
 
     def schema(self, schema: Schema | bool, path: int) -> Schema:
@@ -58,8 +58,8 @@ class _Writer:
             return {"$ref": schema["$ref"]}
         if "const" in schema or schema.get("enum"):
             values = [schema["const"]] if "const" in schema else schema["enum"]
-            self._grow(3 * len(spelled := json.dumps(values)))
-            if '"$ref":' in spelled:
+            self._grow(3 * len(encoded := json.dumps(values)))
+            if '"$ref":' in encoded:
                 raise Unsupported("a property named '$ref'")
             return {"enum": values}
         for key in ("anyOf", "oneOf", "allOf"):
@@ -118,7 +118,7 @@ class _Writer:
 
     def _grow(self, size: int) -> None:
         self.size += size
-        if self.size > _MOST_BUFFER:
+        if self.size > _MAX_BUFFER:
             raise TooComplex
 
 
@@ -145,7 +145,7 @@ def _counts(schema: Schema, of: str) -> Schema:
 
 
 def _pattern(form: Form) -> str:
-    """Only classes of numbered characters, groups and counts, spelling the string as JSON does."""
+    """A regex for the string's JSON encoding, made only of code-point classes, groups and counts."""
     if isinstance(form, Chars) and form.ranges:
         if plain := charsets.common(form.ranges, _UNESCAPED):
             return "[" + "".join(f"{_point(low)}-{_point(high)}" for low, high in plain) + "]"

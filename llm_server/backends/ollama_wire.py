@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from llm_server.backends import failures
 from llm_server.backends.contract import StreamedError
-from llm_server.backends.openai_reply import TokenOdds, finish_reason
+from llm_server.backends.openai_reply import TokenLogprob, finish_reason
 from llm_server.errors import invalid
 from llm_server.generation import (
     Call,
@@ -35,15 +35,15 @@ def conversation(messages: Sequence[Message]) -> list[dict[str, Any]]:
         if message.reasoning:
             entry["thinking"] = message.reasoning
         if message.tool_calls:
-            names |= {made.id: made.name for made in message.tool_calls}
-            entry["tool_calls"] = [_made(made) for made in message.tool_calls]
+            names |= {tool_call.id: tool_call.name for tool_call in message.tool_calls}
+            entry["tool_calls"] = [_tool_call_entry(tool_call) for tool_call in message.tool_calls]
         if called := message.tool_call_id:
             entry |= {"tool_call_id": called, "tool_name": names.get(called, message.name)}
         entries.append(entry)
     return entries
 
 
-def _made(call: ToolCall) -> dict[str, Any]:
+def _tool_call_entry(call: ToolCall) -> dict[str, Any]:
     try:
         arguments = msgspec.json.decode(call.arguments.strip() or "{}", type=dict)
     except (msgspec.DecodeError, RecursionError):
@@ -58,22 +58,22 @@ class _Function(Struct):
     arguments: dict[str, Any] | None = None
 
 
-class _Made(Struct):
+class _ToolCall(Struct):
     function: _Function
     id: str = ""
 
 
-class _Said(Struct, gc=False):
+class _Message(Struct, gc=False):
     content: str = ""
     thinking: str = ""
-    tool_calls: list[_Made] | None = None
+    tool_calls: list[_ToolCall] | None = None
 
 
 class _Line(Struct, gc=False):
     response: str = ""
     thinking: str = ""
-    message: _Said | None = None
-    logprobs: list[TokenOdds] | None = None
+    message: _Message | None = None
+    logprobs: list[TokenLogprob] | None = None
     done: bool = False
     done_reason: str = "stop"
     prompt_eval_count: int = 0
@@ -90,17 +90,19 @@ def read_lines(call: Call, stream: Iterator[bytes]) -> Iterator[Event]:
         line = _decode(payload)
         if line.error:
             raise StreamedError(payload)
-        said = line.message or _Said(line.response, line.thinking)
-        if said.thinking:
-            yield Reasoning(said.thinking)
-        if said.content:
-            odds = line.logprobs
+        message = line.message or _Message(line.response, line.thinking)
+        if message.thinking:
+            yield Reasoning(message.thinking)
+        if message.content:
+            logprobs = line.logprobs
             yield Text(
-                said.content, 0, tuple([each.read(call.logprobs or 0) for each in odds]) if odds else ()
+                message.content,
+                0,
+                tuple([each.read(call.logprobs or 0) for each in logprobs]) if logprobs else (),
             )
-        for made in said.tool_calls or ():
-            arguments = msgspec.json.encode(made.function.arguments or {}).decode()
-            yield ToolCallPart(calls, arguments, made.id or new_id("call_"), made.function.name)
+        for tool_call in message.tool_calls or ():
+            arguments = msgspec.json.encode(tool_call.function.arguments or {}).decode()
+            yield ToolCallPart(calls, arguments, tool_call.id or new_id("call_"), tool_call.function.name)
             calls += 1
         if line.done:
             if line.done_reason == "load":

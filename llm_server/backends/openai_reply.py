@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from llm_server.backends import failures
 from llm_server.backends.contract import StreamedError
+from llm_server.errors import unsupported
 from llm_server.generation import (
     Call,
     Done,
@@ -25,35 +26,35 @@ from llm_server.generation import (
 )
 from llm_server.prompt.counting import bounds
 
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-class TokenOdds(Struct):
+class TokenLogprob(Struct):
     token: str = ""
     logprob: float | None = None
     bytes: tuple[int, ...] | None = None
-    top_logprobs: "list[TokenOdds] | None" = None
+    top_logprobs: "list[TokenLogprob] | None" = None
 
     def read(self, alternatives: int) -> Logprob:
-        top = tuple([odds.read(0) for odds in (self.top_logprobs or ())[:alternatives]])
-        logprob = _IMPOSSIBLE if self.logprob is None else max(self.logprob, _IMPOSSIBLE)
+        top = tuple([entry.read(0) for entry in (self.top_logprobs or ())[:alternatives]])
+        logprob = _MIN_LOGPROB if self.logprob is None else max(self.logprob, _MIN_LOGPROB)
         return Logprob(self.token, logprob, self.bytes or tuple(self.token.encode()), top)
 
 
 class _Logprobs(Struct):
-    content: list[TokenOdds] | None = None
-    # The completions route has these instead.
+    content: list[TokenLogprob] | None = None
+    # The completions route sends the next three fields instead of `content`.
     tokens: list[str] | None = None
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float] | None] | None = None
 
     def read(self, alternatives: int) -> tuple[Logprob, ...]:
-        odds = self.content or []
+        entries = self.content or []
         tops = self.top_logprobs or [None] * len(self.tokens or ())
         for token, logprob, top in zip(self.tokens or (), self.token_logprobs or (), tops, strict=False):
             ranked = sorted((top or {}).items(), key=lambda pair: -pair[1])
-            odds.append(TokenOdds(token, logprob, None, [TokenOdds(*pair) for pair in ranked]))
-        return tuple([entry.read(alternatives) for entry in odds])
+            entries.append(TokenLogprob(token, logprob, None, [TokenLogprob(*pair) for pair in ranked]))
+        return tuple([entry.read(alternatives) for entry in entries])
 
 
 class _Function(Struct, gc=False):
@@ -71,6 +72,7 @@ class _Delta(Struct, gc=False):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    refusal: str | None = None
     tool_calls: list[_CallDelta] | None = None
 
 
@@ -110,7 +112,7 @@ class _Chunk(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
-class _Calls:
+class _ToolCallNumbering:
     """Numbers tool calls from 0. Some servers repeat the id and name, or give every call one index."""
 
     def __init__(self) -> None:
@@ -131,14 +133,14 @@ class _Calls:
         )
 
 
-class Tally:
+class UsageCounter:
     """A reply's usage so far, from the best figures that the server has sent."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
         self.reported: _Usage | None = None
         self.timings: Timings | None = None
-        self.pieces = 0
+        self.chunks = 0
 
     def usage(self) -> Usage:
         reported, timings = self.reported, self.timings
@@ -149,14 +151,16 @@ class Tally:
             return Usage(reported.prompt_tokens, reported.completion_tokens or 0, cached)
         if timings:
             return Usage(cached + timings.prompt_n, timings.predicted_n, cached)
-        # The server reports no usage, and a prompt that cost nothing would escape the token limits.
-        return Usage(bounds(self.call)[0], self.pieces)
+        # The server reported no usage. Estimate it, or the request would escape the token limits.
+        return Usage(bounds(self.call)[0], self.chunks)
 
 
-def read_chunks(tally: Tally, stream: Iterator[bytes]) -> Iterator[Event]:
+def read_chunks(counter: UsageCounter, stream: Iterator[bytes]) -> Iterator[Event]:
     """Events from chat or completion chunks. A stream with no finish reason gives no Finish."""
-    call, calls = tally.call, _Calls()
+    call, calls = counter.call, _ToolCallNumbering()
     reason = stop = ""
+    owes_logprobs = call.logprobs is not None  # Some servers take the field and ignore it.
+    refused = False
     for payload in stream:
         if payload == b"[DONE]":
             break
@@ -164,22 +168,28 @@ def read_chunks(tally: Tally, stream: Iterator[bytes]) -> Iterator[Event]:
         if chunk.error or chunk.object == "error":
             raise StreamedError(payload)
         if chunk.usage:
-            tally.reported = chunk.usage
+            counter.reported = chunk.usage
         if chunk.timings:
-            tally.timings = chunk.timings
+            counter.timings = chunk.timings
         if not chunk.choices:
             continue
-        tally.pieces += 1
+        counter.chunks += 1
         choice = chunk.choices[0]
         delta = choice.delta
         text = (delta.content if delta else choice.text) or ""
+        if delta and delta.refusal:
+            text, refused = text + delta.refusal, True
         if delta and (thought := delta.reasoning_content or delta.reasoning):
             yield Reasoning(thought)
             if not text:
+                owes_logprobs &= not choice.logprobs
                 choice.logprobs = None
         if choice.logprobs and call.logprobs is not None:
             yield Text(text, 0, choice.logprobs.read(call.logprobs))
+            owes_logprobs = False
         elif text:
+            if owes_logprobs and not text.isspace():
+                raise unsupported("logprobs", "the model's engine gives none")
             yield Text(text)
         if delta and delta.tool_calls:
             yield from map(calls.read, delta.tool_calls)
@@ -187,16 +197,19 @@ def read_chunks(tally: Tally, stream: Iterator[bytes]) -> Iterator[Event]:
             reason = choice.finish_reason
             stop = next((s for s in (choice.stop_reason, choice.matched_stop) if isinstance(s, str)), stop)
     else:
-        if not tally.reported:  # Neither usage nor [DONE] came, so the stream may have been cut.
+        if not counter.reported:  # Neither usage nor [DONE] came, so the stream may have been cut.
             return
     if reason:
+        reason = "content_filter" if refused else reason
         yield Finish(finish_reason(reason, calls.count > 0), stop if stop in call.stop else "")
-        yield Done(tally.usage())
+        yield Done(counter.usage())
 
 
 def finish_reason(reason: str, called: bool) -> FinishReason:
     if reason in ("length", "max_tokens", "model_length"):
         return "length"
+    if reason in ("content_filter", "refusal"):
+        return "content_filter"
     if reason in ("stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls", "function_call"):
         return "tool_calls" if called else "stop"
     raise failures.cut_off(f"the engine ended the reply with the reason {reason[:40]!r}")

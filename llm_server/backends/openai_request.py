@@ -9,7 +9,7 @@ STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 def conversation(call: Call) -> dict[str, Any]:
     """The fields that shape a chat prompt."""
-    body: dict[str, Any] = {"messages": [_message(message) for message in _one_last_reply(call.messages)]}
+    body: dict[str, Any] = {"messages": [_message(message) for message in _join_final_replies(call.messages)]}
     if toolset := call.toolset:
         body["tools"] = [tool_entry(tool) for tool in toolset.tools]
         body["tool_choice"] = _tool_choice(toolset)
@@ -17,10 +17,19 @@ def conversation(call: Call) -> dict[str, Any]:
     return body
 
 
+def with_template_kwargs(body: dict[str, Any], call: Call) -> dict[str, Any]:
+    """Add the client's variables to those in `body`. Whether to think stays as the adapter has set it."""
+    if call.messages and call.template_kwargs:
+        own = body.get("chat_template_kwargs", {})
+        thinking = {"enable_thinking": own["enable_thinking"]} if "enable_thinking" in own else {}
+        body["chat_template_kwargs"] = own | call.template_kwargs | thinking
+    return body
+
+
 def tool_entry(tool: Tool) -> dict[str, Any]:
     parameters = tool.parameters or {"type": "object", "properties": {}}
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": (function | {"strict": True}) if tool.strict else function}
 
 
 def is_prefill(call: Call) -> bool:
@@ -28,7 +37,7 @@ def is_prefill(call: Call) -> bool:
     return bool(call.messages) and call.messages[-1].role == "assistant" and not call.messages[-1].tool_calls
 
 
-def _one_last_reply(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+def _join_final_replies(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     """Engines refuse a conversation that ends in two assistant messages, so those are joined."""
     start = len(messages)
     while start and messages[start - 1].role == "assistant" and not messages[start - 1].tool_calls:
@@ -61,7 +70,11 @@ def _message(message: Message) -> dict[str, Any]:
         entry["tool_call_id"] = message.tool_call_id
     if message.tool_calls:
         entry["tool_calls"] = [
-            {"id": made.id, "type": "function", "function": {"name": made.name, "arguments": made.arguments}}
-            for made in message.tool_calls
+            {
+                "id": tool_call.id,
+                "type": "function",
+                "function": {"name": tool_call.name, "arguments": tool_call.arguments},
+            }
+            for tool_call in message.tool_calls
         ]
     return entry

@@ -16,11 +16,11 @@ def cache() -> None:
 @with_settings
 def clear(load: Load, account: str | None) -> None:
     """Forget the cached replies and the saved prompts. Document caches keep their documents."""
-    from llm_server.store.cache import clear_cache
-    from llm_server.store.states import clear_states
+    from llm_server.cache.replies import clear_cache
+    from llm_server.cache.snapshots import clear_snapshots
 
     if account == "":  # as from a shell variable that is not set
         raise click.UsageError("--account is empty. Leave it out to clear every account's.")
     with open_store(as_served(load()).server) as store:
         click.echo(f"Cached replies forgotten: {clear_cache(store, account or '')}")
-        click.echo(f"Saved prompts erased: {clear_states(store, account or '')}")
+        click.echo(f"Saved prompts erased: {clear_snapshots(store, account or '')}")

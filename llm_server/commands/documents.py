@@ -10,11 +10,11 @@ from urllib.parse import quote
 import click
 import msgspec
 
-from llm_server import listener
 from llm_server.commands.settings import Load, with_settings
 from llm_server.commands.storage import as_served
 from llm_server.commands.tables import print_table
 from llm_server.errors import SetupError
+from llm_server.runtime import listener
 
 SUFFIXES = (".txt", ".text", ".md", ".markdown")  # of the files that are taken from a folder
 
@@ -134,10 +134,35 @@ def ask(server: Server, name: str, question: Sequence[str], **options: float | N
 @documents.command("list")
 @with_server
 def list_caches(server: Server) -> None:
-    """List the key's caches."""
-    fields = ("name", "model", "document_count", "cached_tokens")
-    rows = [[cache[field] for field in fields] for cache in server.call("GET")["data"]]
-    print_table(("NAME", "MODEL", "DOCUMENTS", "TOKENS"), rows)
+    """List the key's caches, and then those that are shared with it."""
+    fields, answer = ("name", "model", "document_count", "cached_tokens"), server.call("GET")
+    rows = [
+        [*[cache[field] for field in fields], cache.get("owner", "-"), _audience(cache)]
+        for cache in (*answer["data"], *answer.get("shared", ()))  # an older server has no sharing
+    ]
+    print_table(("NAME", "MODEL", "DOCUMENTS", "TOKENS", "OWNER", "SHARED WITH"), rows)
+
+
+@documents.command()
+@click.argument("name")
+@click.option("--team", metavar="TEAM", help="Your own team or, with an admin key, any.")
+@click.option("--everyone", is_flag=True, help="Every account.")
+@with_server
+def share(server: Server, name: str, team: str | None, everyone: bool) -> None:
+    """Let a team, or everyone, ask about a cache."""
+    if bool(team) == everyone:
+        raise click.UsageError("Give either --team TEAM or --everyone.")
+    cache = server.call("POST", name, "share", body={"team": team, "everyone": everyone})
+    click.echo(f"{name} is shared with {_audience(cache)}")
+
+
+@documents.command()
+@click.argument("name")
+@with_server
+def unshare(server: Server, name: str) -> None:
+    """Make a cache private again."""
+    server.call("DELETE", name, "share")
+    click.echo(f"{name} is private")
 
 
 @documents.command()
@@ -172,7 +197,7 @@ def import_cache(server: Server, path: Path, **changes: str | None) -> None:
 
 
 def _read_all(paths: Sequence[Path]) -> list[dict[str, str]]:
-    """A document's id is its path from what was named, which does not tell the server where that is."""
+    """Read files as documents. Each id is a relative path, so that the server learns no local paths."""
     found = []
     for path in paths:
         if not path.is_dir():
@@ -207,6 +232,12 @@ def _read(path: Path) -> str:
     if not text:
         raise SetupError(f"{path}: the file is empty")
     return text
+
+
+def _audience(cache: dict[str, Any]) -> str:
+    if not (shared_with := cache.get("shared_with")):
+        return "-"
+    return f"team {shared_with['team']}" if "team" in shared_with else "everyone"
 
 
 def _report(cache: dict[str, Any]) -> None:

@@ -1,33 +1,34 @@
-"""`keys`: accounts and their keys. Standard output carries only a new key or the list, for scripts."""
+"""`keys`: accounts and their keys. Standard output carries only new keys or a list, for scripts."""
 
-import os
-import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
+from llm_server.accounts.expiry import read_expiry
+from llm_server.commands.accounts import COMMANDS
+from llm_server.commands.management import managing
 from llm_server.commands.settings import Load, with_settings
-from llm_server.commands.storage import as_served, open_store, require_fit
-from llm_server.commands.tables import print_table
-from llm_server.config import DAY, Config
+from llm_server.commands.storage import open_store, require_supported_redis
+from llm_server.commands.tables import print_table, utc_time
+from llm_server.config import Config
 from llm_server.errors import GatewayError, SetupError
 
 if TYPE_CHECKING:
-    from llm_server.store.accounts import Accounts, KeyRecord, KeyRole
+    from llm_server.accounts.keys import Accounts, KeyRecord, KeyRole
+    from llm_server.accounts.management import AccountChange
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": DAY, "w": 7 * DAY}
-_LAST_YEAR = 3000
+_WHEN = "Such as 12h, 30d, 2030-01-31, 2030-01-31T18:00 (UTC) or never."
 
 _tier_option = click.option("--tier", metavar="TIER", help="The account's tier.")
 _models_option = click.option("--models", metavar="A,B", help="The models it may use; '*' is all of them.")
+_team_option = click.option("--team", metavar="TEAM", help="Its team; '' is none.")
+_email_option = click.option("--email", metavar="ADDRESS", help="Its owner's address; '' is none.")
 
 
-@click.group()
+@click.group(commands=COMMANDS)
 def keys() -> None:
     """Manage accounts and their API keys."""
 
@@ -36,42 +37,41 @@ def keys() -> None:
 @click.argument("name")
 @_tier_option
 @_models_option
+@_team_option
+@_email_option
 @click.option("--admin", is_flag=True, help="The key also opens the admin pages.")
 @click.option("--read-only", is_flag=True, help="An admin key that can only look.")
-@click.option("--expires", metavar="WHEN", help="Such as 12h, 30d, 2030-01-31 or 2030-01-31T18:00 (UTC).")
+@click.option("--frontend", is_flag=True, help="The key names the people it speaks for, as Open WebUI does.")
+@click.option("--expires", metavar="WHEN", default="never", help=_WHEN)
 @with_settings
 def create(
-    load: Load,
-    name: str,
-    tier: str | None,
-    models: str | None,
-    admin: bool,
-    read_only: bool,
-    expires: str | None,
+    load: Load, name: str, admin: bool, read_only: bool, frontend: bool, expires: str, **fields: str | None
 ) -> None:
     """Print a new key for the account NAME, which is made if it is new."""
-    config = as_served(load())
     role: KeyRole = "read-only" if read_only else "admin" if admin else "user"
-    allowed = _checked(config, tier, models)
-    until = 0 if expires is None else parse_expiry(expires, time.time())
-    with _accounts(config) as accounts:
-        click.echo(accounts.create(name, tier=tier, models=allowed, role=role, expires=until)[0])
+    until = parse_expiry(expires, time.time())
+    with managing(load) as management:
+        click.echo(
+            management.create_key(name, _change(**fields), role=role, expires=until, frontend=frontend)[0]
+        )
 
 
 @keys.command()
 @click.argument("name")
 @_tier_option
 @_models_option
+@_team_option
+@_email_option
+@click.option("--people", is_flag=True, help="Also change the accounts that NAME has made as a frontend.")
 @with_settings
-def update(load: Load, name: str, tier: str | None, models: str | None) -> None:
-    """Change the tier or the models of the account NAME."""
-    if tier is None and models is None:
-        raise click.UsageError("Give --tier, --models or both.")
-    config = as_served(load())
-    allowed = _checked(config, tier, models)
-    with _accounts(config) as accounts:
-        account = accounts.update(name, tier=tier, models=allowed)
-    click.echo(f"{name}: tier {account.tier}, models {','.join(account.models) or '*'}", err=True)
+def update(load: Load, name: str, people: bool, **fields: str | None) -> None:
+    """Change the tier, models, team or address of the account NAME."""
+    if all(value is None for value in fields.values()):
+        raise click.UsageError("Give --tier, --models, --team or --email.")
+    with managing(load) as management:
+        account = management.change_account(name, _change(**fields), with_people=people)
+    team = f", team {account.team}" if account.team else ""
+    click.echo(f"{name}: tier {account.tier}, models {','.join(account.models) or '*'}{team}", err=True)
 
 
 @keys.command("list")
@@ -79,7 +79,7 @@ def update(load: Load, name: str, tier: str | None, models: str | None) -> None:
 @with_settings
 def list_keys(load: Load, as_json: bool) -> None:
     """Show every key, without its secret."""
-    with _accounts(as_served(load())) as accounts:
+    with managing(load) as management:
         rows: list[dict[str, Any]] = [
             {
                 "id": key.id,
@@ -90,17 +90,34 @@ def list_keys(load: Load, as_json: bool) -> None:
                 "hint": key.hint,
                 "created": key.created,
                 "expires": key.expires or None,
+                "team": account.team,
+                "state": account.state,
+                "name": key.name,
+                "frontend": key.frontend,
             }
-            for key, account in accounts.list()
+            for key, account in management.accounts.list()
         ]
     if as_json:
         click.echo(msgspec.json.encode(rows))
         return
     for row in rows:
-        row["models"], row["created"] = ",".join(row["models"]) or "*", _date(row["created"])
-        row["expires"] = _date(row["expires"]) if row["expires"] else "never"
-    columns = ("ID", "ACCOUNT", "ROLE", "TIER", "MODELS", "HINT", "CREATED", "EXPIRES")
-    print_table(columns, [[*row.values()] for row in rows])
+        row["models"], row["created"] = ",".join(row["models"]) or "*", utc_time(row["created"])
+        row["expires"] = utc_time(row["expires"]) if row["expires"] else "never"
+        row["role"] = "frontend" if row["frontend"] else row["role"]
+    columns = ("ID", "ACCOUNT", "ROLE", "TIER", "MODELS", "HINT", "CREATED", "EXPIRES", "TEAM", "STATE")
+    print_table(columns, [[row[column.lower()] or "-" for column in columns] for row in rows])
+
+
+@keys.command()
+@click.argument("target")
+@click.option("--expires", metavar="WHEN", required=True, help=_WHEN)
+@with_settings
+def extend(load: Load, target: str, expires: str) -> None:
+    """Set a new expiry, even for an expired key. TARGET is a key, its id, or an account that has one key."""
+    until = parse_expiry(expires, time.time())
+    with managing(load) as management:
+        key = management.extend_key(management.accounts.find_one(target), until)
+    click.echo(f"{key.id} of {key.account} expires {utc_time(until) if until else 'never'}", err=True)
 
 
 @keys.command()
@@ -110,15 +127,14 @@ def rotate(load: Load, target: str) -> None:
     """Replace a key and print the new one. TARGET is a key, its id, or an account that has one key."""
     from llm_server.embedded.data_folder import DataFolder, write_private
 
-    config = as_served(load())
-    with _accounts(config) as accounts:
-        if all(key.expired(time.time()) for key in accounts.find(target)):
-            raise SetupError("That key has expired, and so would its replacement. Use `keys create`.")
-        on_file = _key_on_file(config, accounts)
-        secret, _ = accounts.rotate(target)
-        click.echo(secret)
-        if on_file and not accounts.key(on_file.id):
-            write_private(DataFolder(config.server).admin_key, f"{secret}\n".encode())
+    with managing(load) as management:
+        old = management.accounts.find_one(target)
+        if old.expired(time.time()):
+            raise SetupError("That key has expired, and so would its replacement. Use `keys extend` first.")
+        on_file = _key_on_file(management.config, management.accounts)
+        click.echo(secret := management.rotate_key(old))
+        if on_file == old:
+            write_private(DataFolder(management.config.server).admin_key, f"{secret}\n".encode())
 
 
 @keys.command()
@@ -126,38 +142,24 @@ def rotate(load: Load, target: str) -> None:
 @with_settings
 def revoke(load: Load, target: str) -> None:
     """End a key at once. TARGET is a key, its id, or an account for all its keys."""
-    with _accounts(as_served(load())) as accounts:
-        for key in accounts.revoke(target):
+    with managing(load) as management:
+        for key in management.revoke_keys(target):
             click.echo(f"Revoked {key.id} of {key.account}", err=True)
-
-
-@keys.command()
-@click.argument("name")
-@click.option("--yes", is_flag=True, help="Do not ask, even at a terminal.")
-@with_settings
-def purge(load: Load, name: str, yes: bool) -> None:
-    """Delete the account NAME with its keys and all that it stored."""
-    from llm_server.store.purge import purge as purge_account
-
-    config = as_served(load())
-    if not yes and os.isatty(0):
-        click.confirm(f"Delete {name} and all that it stored?", abort=True, err=True)
-    with open_store(config.server) as store:
-        purge_account(store, config, name)
-    click.echo(f"Deleted {name} and all that it stored", err=True)
 
 
 @keys.command("first-admin", hidden=True)
 @with_settings
 def first_admin(load: Load) -> None:
     """Run by `serve`: write admin.key if it is missing, or if this Redis has no admin key at all."""
+    from llm_server.accounts.keys import Accounts
+    from llm_server.backup.restoring import require_no_unfinished_restore
     from llm_server.embedded.data_folder import DataFolder, write_private
-    from llm_server.store.accounts import Accounts
 
     config = load()
     path = DataFolder(config.server).admin_key
     with open_store(config.server) as store:
-        require_fit(store.redis.info())  # this is the first that serve asks of Redis
+        require_supported_redis(store.redis.info())  # this is `serve`'s first use of Redis
+        require_no_unfinished_restore(store)
         accounts = Accounts(store)
         if _key_on_file(config, accounts):
             return
@@ -167,28 +169,21 @@ def first_admin(load: Load) -> None:
             write_private(path, f"{accounts.create('admin', role='admin')[0]}\n".encode())
 
 
-def parse_expiry(text: str, now: float) -> int:
+def parse_expiry(text: str, now: float, option: str = "--expires") -> int:
     try:
-        if span := re.fullmatch(r"(\d+) ?([smhdw])", text.strip().lower()):
-            moment = datetime.fromtimestamp(now + int(span[1]) * _UNITS[span[2]], UTC)
-        else:
-            moment = datetime.fromisoformat(text.strip())
-    except (ValueError, OverflowError, OSError):
-        raise SetupError(
-            f"--expires: {text!r} is not like 12h, 30d, 2030-01-31 or 2030-01-31T18:00."
-        ) from None
-    seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    if seconds <= now or moment.year > _LAST_YEAR:
-        raise SetupError(f"--expires: {text!r} is not between now and the year {_LAST_YEAR}.")
-    return round(seconds)
+        expires = read_expiry(text, now)
+    except ValueError as error:
+        raise SetupError(f"{option}: {error}") from None
+    if 0 < expires <= round(now):
+        raise SetupError(f"{option}: {text!r} is past.")
+    return expires
 
 
-@contextmanager
-def _accounts(config: Config) -> Iterator["Accounts"]:
-    from llm_server.store.accounts import Accounts
+def _change(tier: str | None, models: str | None, team: str | None, email: str | None) -> "AccountChange":
+    from llm_server.accounts.management import AccountChange
 
-    with open_store(config.server) as store:
-        yield Accounts(store)
+    names = None if models is None else [name.strip() for name in models.split(",")]
+    return AccountChange(tier, [] if names == ["*"] else names, team, email)
 
 
 def _key_on_file(config: Config, accounts: "Accounts") -> "KeyRecord | None":
@@ -197,26 +192,3 @@ def _key_on_file(config: Config, accounts: "Accounts") -> "KeyRecord | None":
     with suppress(OSError, GatewayError):
         return accounts.find(DataFolder(config.server).admin_key.read_text().strip())[0]
     return None
-
-
-def _checked(config: Config, tier: str | None, models: str | None) -> list[str] | None:
-    """Refuse a tier or a model that the settings lack. Returns the models' own names, none for all."""
-    if tier is not None and tier not in config.tiers:
-        raise SetupError(f"There is no tier {tier!r}. The settings have: {', '.join(config.tiers)}.")
-    if models is None:
-        return None
-    if models.strip() == "*":
-        return []
-    known = {
-        each: name for name, model in config.models.items() for each in (name, *model.aliases) if each != "*"
-    }
-    asked = [name.strip() for name in models.split(",")]
-    for name in asked:
-        if name not in known:
-            listing = ", ".join(config.models) or "none; give --config, or run this while serve is running"
-            raise SetupError(f"There is no model {name!r}. The settings have: {listing}.")
-    return list(dict.fromkeys(known[name] for name in asked))
-
-
-def _date(seconds: int) -> str:
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"

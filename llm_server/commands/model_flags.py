@@ -16,6 +16,7 @@ from llm_server.errors import SetupError
 @dataclass(frozen=True)
 class ModelFlags:
     model: str | None = None
+    models_dir: str | None = None
     backend: tuple[str, ...] = ()
     context: int | None = None
     slots: int | None = None
@@ -31,12 +32,20 @@ class ModelFlags:
             raise SetupError("Give either a GGUF file with --model or a running engine with --backend.")
         if self.backend and self.gpu_layers is not None:
             raise SetupError("--gpu-layers is for an embedded engine, not for --backend.")
+        if self.models_dir and (self.model or self.backend):
+            raise SetupError("Give either --models-dir, or --model and --backend.")
+        if self.models_dir:
+            taken = {alias for name, model in models.items() for alias in (name, *model.aliases)}
+            found = sources.models_in(self.models_dir)
+            models = models | {
+                n: ModelConfig(source=s, preload=False) for n, s in found.items() if n not in taken
+            }
         if not models:
             name = sources.model_name(self.model or ("default" if self.backend else starter.REPOSITORY))
             models = {name: ModelConfig(aliases=("*",))}
-        if len(models) == 1 and not any(model.source or model.backends for model in models.values()):
+        if len(models) == 1 and not any(model.is_launched or model.backends for model in models.values()):
             models = {name: replace(model, source=starter.REPOSITORY) for name, model in models.items()}
-        # Through plain values, so that the flags are checked exactly as the file is.
+        # Convert to plain values and parse again, so that the flags are validated exactly as the file is.
         raw = msgspec.to_builtins(config)
         raw["models"] = {name: self._overlay(name, model) for name, model in models.items()}
         return parse_config(raw, "flags")
@@ -46,12 +55,13 @@ class ModelFlags:
         if self.backend:
             raw |= {
                 "source": "",
+                "command": [],
                 "backends": [{"url": url, "model": self.model or ""} for url in self.backend],
             }
         elif self.model:
-            raw |= {"source": self.model, "backends": []}
-        if not raw["source"] and not raw["backends"]:
-            raise SetupError(f"models.{name} needs a source or backends.")
+            raw |= {"source": self.model, "command": [], "backends": []}
+        if not (raw["source"] or raw["command"] or raw["backends"]):
+            raise SetupError(f"models.{name} needs a source or backends, or a command.")
         sizes = {key: value for key in ("context", "slots") if (value := getattr(self, key)) is not None}
         for engine in raw["backends"] or [raw]:
             engine.update(sizes)
@@ -62,6 +72,7 @@ def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
     source = "A GGUF file, or owner/repo[:file or quantisation]. With --backend, the model's name there."
     options = [
         click.option("--model", metavar="SOURCE", help=source),
+        click.option("--models-dir", metavar="DIR", help="Offer every GGUF file in it, loaded on demand."),
         click.option(
             "--backend", metavar="URL", multiple=True, help="An engine that already runs. Repeatable."
         ),

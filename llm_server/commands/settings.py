@@ -47,7 +47,7 @@ def with_address(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def reloader(load: Load, server: ServerConfig) -> Load:
-    """Like `load`, but what a running process cannot change stays as in `server`."""
+    """Like `load`, but settings that need a restart keep their values from `server`."""
 
     def reload() -> Config:
         new = load()

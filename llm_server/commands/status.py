@@ -4,9 +4,8 @@ import click
 import msgspec
 
 from llm_server.commands.settings import Load, with_settings
-from llm_server.commands.storage import as_served, open_store
+from llm_server.commands.storage import running_service
 from llm_server.commands.tables import print_table
-from llm_server.errors import SetupError
 
 
 @click.command()
@@ -14,13 +13,9 @@ from llm_server.errors import SetupError
 @with_settings
 def status(load: Load, as_json: bool) -> None:
     """Show the queue and the models."""
-    from llm_server.embedded.probes import redis_reply
-    from llm_server.store.status import public_status
+    from llm_server.scheduler.status import public_status
 
-    config = as_served(load())
-    if not config.server.redis_url and not redis_reply(config.server.socket_path):
-        raise SetupError(f"llm-server is not serving from {config.server.data_dir}.")
-    with open_store(config.server) as store:
+    with running_service(load()) as (store, config):
         now = public_status(store, config)
     if as_json:
         click.echo(msgspec.json.encode(now))
@@ -35,7 +30,7 @@ def status(load: Load, as_json: bool) -> None:
         [
             (
                 m.id,
-                "up" if m.ready else "down",
+                "up" if m.state == "loaded" else m.state,
                 m.context or "-",
                 m.slots,
                 m.running,

@@ -1,6 +1,5 @@
 """How a command reaches the same Redis and engines as the server."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from llm_server.config import Config, ServerConfig
+from llm_server.config import AuthConfig, Config, ServerConfig
 from llm_server.errors import SetupError
 
 if TYPE_CHECKING:
@@ -18,9 +17,8 @@ OLDEST_REDIS = 7
 
 
 def as_served(config: Config) -> Config:
-    """Fill in what only a `serve` on this data folder knows: its flags, and where its engines listen."""
+    """Add the settings of a `serve` that runs on this data folder: its flags, models and devices."""
     from llm_server.embedded.data_folder import DataFolder
-    from llm_server.embedded.engines import KEY_VARIABLE
 
     folder = DataFolder(config.server)
     served = folder.running_config()
@@ -28,20 +26,21 @@ def as_served(config: Config) -> Config:
         return config
     if config.server.redis_prefix not in (ServerConfig().redis_prefix, served.server.redis_prefix):
         return config
-    os.environ[KEY_VARIABLE] = folder.engine_key.read_text()
     # A model that names its backends stays as given, so that `check` can test a file before a reload.
     models = {
         name: model if model.backends else served.models.get(name, model)
         for name, model in (config.models or served.models).items()
     }
-    return replace(config, server=served.server, models=models, tiers=served.tiers | config.tiers)
+    auth = served.auth if config.auth == AuthConfig() else config.auth
+    tiers, devices = served.tiers | config.tiers, served.devices | config.devices
+    return replace(config, server=served.server, auth=auth, devices=devices, models=models, tiers=tiers)
 
 
 @contextmanager
 def open_store(server: ServerConfig) -> Iterator["Store"]:
-    """Starts the embedded Redis for the moment if it must. Any failure of Redis becomes one clear line."""
+    """Connect to Redis, starting the embedded one if needed. A Redis error becomes a SetupError."""
     from llm_server.embedded.local_redis import borrowed_redis
-    from llm_server.store.connection import StoreError, connect
+    from llm_server.store.connection import StoreError, cannot_persist, connect
 
     with ExitStack() as stack:
         if not server.redis_url:
@@ -50,15 +49,44 @@ def open_store(server: ServerConfig) -> Iterator["Store"]:
         stack.callback(store.close)
         try:
             try:
-                store.redis.ping()
+                store.redis.time()  # not PING, which fails on a full disk, where reading still works
             except (TypeError, ValueError) as error:  # redis-py checks a URL's options only as it connects
                 raise SetupError(f"redis_url has an option that cannot be used: {error}") from None
+            # Redis acknowledges the first change that its disk has no room for, and loses it when it stops.
+            was_saving = not server.redis_url and _is_saving(store)
             yield store
+            if was_saving and not _is_saving(store):
+                raise SetupError(f"{_disk_failure(server)} What this command changed may be lost.")
         except StoreError as error:
-            raise SetupError(f"Redis at {redis_place(server)}: {error}") from None
+            if cannot_persist(error):
+                said = str(error).partition("MISCONF ")[2]
+                raise SetupError(f"{_disk_failure(server)} It says: {said}") from None
+            raise SetupError(f"Redis at {redis_address(server)}: {error}") from None
 
 
-def require_fit(info: Mapping[str, Any]) -> None:
+@contextmanager
+def running_service(given: Config) -> Iterator[tuple["Store", Config]]:
+    """For a command that needs the server to run: its Redis, and its settings with their engines."""
+    from llm_server.embedded.probes import redis_reply
+    from llm_server.scheduler.listings import read_listings, with_listings
+
+    config = as_served(given)
+    if not config.server.redis_url and not redis_reply(config.server.socket_path):
+        raise SetupError(f"llm-server is not serving from {config.server.data_dir}.")
+    with open_store(config.server) as store:
+        yield store, with_listings(config, read_listings(store))
+
+
+def _is_saving(store: "Store") -> bool:
+    return bool(store.redis.info("persistence")["aof_last_write_status"] == "ok")
+
+
+def _disk_failure(server: ServerConfig) -> str:
+    disk = "its disk" if server.redis_url else f"the disk of {server.data_dir}"
+    return f"Redis at {redis_address(server)} cannot write to {disk}. Make room there, and try again."
+
+
+def require_supported_redis(info: Mapping[str, Any]) -> None:
     """Refuse, by its INFO, a Redis on which every request would fail."""
     if int(str(info["redis_version"]).partition(".")[0]) < OLDEST_REDIS:
         raise SetupError(f"Redis is version {info['redis_version']}, and {OLDEST_REDIS} or newer is needed.")
@@ -68,6 +96,6 @@ def require_fit(info: Mapping[str, Any]) -> None:
         raise SetupError("Redis is a replica: give the address of its primary.")
 
 
-def redis_place(server: ServerConfig) -> str:
-    """Without the login and the options, either of which can hold a password."""
+def redis_address(server: ServerConfig) -> str:
+    """Redis's address for messages, without the login and the options, which can hold a password."""
     return re.sub(r"//[^?]*@", "//", server.redis_url).partition("?")[0] or str(server.socket_path)

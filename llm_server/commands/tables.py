@@ -1,8 +1,13 @@
 """Columns for the terminal."""
 
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 
 import click
+
+
+def utc_time(seconds: int) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,6 +1,6 @@
 """Turns a pattern into one rule for each state of its automaton.
 
-However ambiguous the pattern, the engine then follows few readings, meets no repeat count and never
+However ambiguous the pattern, the engine then tracks few parses, meets no repeat count and never
 enters a dead end. Lookaheads and anchors, which GBNF lacks, are gone.
 """
 
@@ -14,11 +14,12 @@ from llm_server.constraints.walker import AFTER_OTHER, AFTER_WORD, START, Walker
 
 _MAX_AMBIGUOUS_STATES = 1_000  # the engine may have to follow all of these at once
 
-Automaton = list[tuple[bool, dict[int, Ranges]]]  # by state: whether it may end, and what leads where
+# By state: whether it accepts, and the characters that lead to each next state.
+Automaton = list[tuple[bool, dict[int, Ranges]]]
 
 
 def add_pattern(rules: Rules, form: Form, budget: Budget, spell: Callable[[Ranges], Form] = Chars) -> Form:
-    """`spell` gives the form in which one of a set of characters is written."""
+    """Add a pattern's rules, and return its start. `spell` says how a character is written, as in JSON."""
     walker = Walker(form, budget)
     automaton = _explore(walker, budget, merge=True) or _explore(walker, budget, merge=False)
     alive = _alive(automaton)
@@ -33,7 +34,7 @@ def add_pattern(rules: Rules, form: Form, budget: Budget, spell: Callable[[Range
 
 
 def _explore(walker: Walker, budget: Budget, *, merge: bool) -> Automaton:
-    """With `merge` it is deterministic, or else empty if that would make it far larger than the pattern."""
+    """Build the automaton: with `merge` a DFA, or [] if that would be far larger than the pattern."""
     found = [(walker.first, START)]
     numbers = {found[0]: 0}
     automaton: Automaton = []
@@ -64,6 +65,7 @@ def _explore(walker: Walker, budget: Budget, *, merge: bool) -> Automaton:
 
 
 def _alive(automaton: Automaton) -> set[int]:
+    """The states from which an accepting state can be reached."""
     sources: dict[int, list[int]] = {}
     for state, (_, edges) in enumerate(automaton):
         for target in edges:

@@ -1,4 +1,4 @@
-"""The one JSON object that a model with described tools replies with: its calls, or its answer.
+"""The envelope: the JSON object, of tool calls or an answer, that a model without native tools writes.
 
 It is a plain JSON schema, since that is the only constraint that every engine takes.
 """

@@ -1,4 +1,4 @@
-"""The one tree that patterns, schemas and grammars are all read into."""
+"""The syntax tree that regexes, JSON schemas and grammars are all parsed into."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal
@@ -9,7 +9,7 @@ from llm_server.constraints.charsets import ALL, Ranges
 
 
 class Form(Struct, frozen=True, cache_hash=True):
-    """A set of texts."""
+    """A node of the tree. It stands for the set of texts that it matches."""
 
 
 class Chars(Form, frozen=True):
@@ -78,7 +78,7 @@ def repeat(item: Form, low: int, high: int | None) -> Form:
 
 
 def whole(form: Form) -> Form:
-    """Reads nothing, but holds all the rest of the text to `form`."""
+    """A lookahead that requires all the rest of the text to match `form`."""
     return Ahead(series(form, Anchor("end")))
 
 

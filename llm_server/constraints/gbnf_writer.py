@@ -1,4 +1,4 @@
-"""Writes rules as the plain GBNF that every llama.cpp build reads alike."""
+"""Writes rules as the plain GBNF that vLLM and every llama.cpp build read alike."""
 
 from itertools import groupby, takewhile
 
@@ -16,19 +16,24 @@ from llm_server.constraints.forms import (
     repeat,
     series,
 )
+from llm_server.constraints.json_rules import CHARACTER
 from llm_server.constraints.limits import Budget, Unsupported
 
 # llama.cpp drops a grammar with a count near 2,000, and spends a rule on each optional repeat.
 _MAX_COUNT = 500
 _BLOCK = 100
 _ENDLESS = 10**7  # no reply is this long
+_MAX_INLINED_RULES, _MAX_INLINED_OPTIONS = 2, 8
+_QUOTE = Exactly('"')
 
 
-def write_gbnf(rules: Rules, budget: Budget) -> str:
-    return _Writer(rules, budget).all_rules()
+def write_gbnf(rules: Rules, budget: Budget, *, xgrammar: bool = False) -> str:
+    return (_XgrammarWriter if xgrammar else _Writer)(rules, budget).all_rules()
 
 
 class _Writer:
+    max_inlined_ranges = 3  # a larger class of characters gets a rule of its own
+
     def __init__(self, rules: Rules, budget: Budget) -> None:
         self.rules = rules
         self.budget = budget
@@ -55,7 +60,7 @@ class _Writer:
             return '"' + "".join([_escaped(ord(character)) for character in form.text]) + '"'
         if isinstance(form, Series):
             return " ".join([self.text(item) for item in form.items])
-        if isinstance(form, Chars) and (top or len(form.ranges) < 4):
+        if isinstance(form, Chars) and (top or len(form.ranges) <= self.max_inlined_ranges):
             self.budget.spend(len(form.ranges))
             ends = [map(_escaped, sorted({low, high})) for low, high in form.ranges]
             return "[" + "".join(["-".join(pair) for pair in ends]) + "]"
@@ -69,7 +74,7 @@ class _Writer:
         return self.name(form)
 
     def branches(self, texts: list[str]) -> list[str]:
-        """Shares the starts of sorted texts, or the engine would try each one against every token."""
+        """Factor out sorted texts' common prefixes, or the engine tries each against every token."""
         branches = []
         for _, run in groupby(texts, key=lambda text: text[:1]):
             group = list(run)
@@ -89,7 +94,7 @@ class _Writer:
             raise Unsupported(f"no reply can reach the repeat count {low:,}")
         if max(low, high or 0) <= _MAX_COUNT:
             self.budget.spend(max(low, high or 0) // 4)
-            # A group would multiply the count by the rules inside it; a name does not.
+            # Repeat a named rule: llama.cpp multiplies a group's count by the number of rules inside it.
             return f"{self.name(item)}{{{low},{'' if high is None else high}}}"
         block = Repeat(item, _BLOCK, _BLOCK)
         if low:
@@ -100,10 +105,51 @@ class _Writer:
         return self.text(either([shorter, series(repeat(block, blocks, blocks), repeat(item, 0, rest))]))
 
 
+class _XgrammarWriter(_Writer):
+    """Writes free text in the two shapes for which xgrammar works out the allowed tokens in advance.
+
+    In any other it tries the whole vocabulary at each step, which holds up every request in the engine.
+    """
+
+    max_inlined_ranges = 16
+
+    def all_rules(self) -> str:
+        unescaped = "unescaped ::= [^\\u0000-\\u001F\\u0022\\u005C]\n"
+        return super().all_rules() + unescaped * (CHARACTER in self.rules)
+
+    def text(self, form: Form, *, top: bool = False) -> str:
+        match form:
+            case Series((first, Repeat(Rule(name), low, int(high)), last)) if name == CHARACTER:
+                if first == last == _QUOTE and low <= high < _ENDLESS:
+                    # The first shape. As in vLLM's own grammars, a string of bounded length has no escapes.
+                    return f"{self.text(first)} unescaped{{{low},{high}}} {self.text(last)}"
+        return super().text(form, top=top)
+
+    def counted(self, form: Repeat) -> str:
+        if form.high is not None and form.high < _ENDLESS:
+            return super().counted(form)
+        if form.low:
+            return self.text(series(repeat(form.item, form.low, form.low), Repeat(form.item, 0, None)))
+        # The second shape: a rule that is a class of characters and then itself.
+        options = self.options(form.item, 0)
+        texts = [self.text(option, top=isinstance(option, Chars)) for option in options]
+        return " | ".join(['""', *[f"{text} {self.name(form)}" for text in texts]])
+
+    def options(self, form: Form, depth: int) -> list[Form]:
+        """The alternatives of `form`, through the rules and groups that wrap them."""
+        self.budget.spend(1)
+        if isinstance(form, Rule) and depth < _MAX_INLINED_RULES:
+            return self.options(self.rules[form.name], depth + 1)
+        if isinstance(form, Either) and len(form.items) <= _MAX_INLINED_OPTIONS:
+            return [option for item in form.items for option in self.options(item, depth)]
+        return [form]
+
+
 def _escaped(point: int) -> str:
     character = chr(point)
     if character.isprintable() and character not in '"\\[]^-':
         return character
     if not charsets.holds(charsets.WRITABLE, point):
         raise Unsupported(f"an engine cannot write the character U+{point:04X}")
-    return f"\\x{point:02X}" if point < 0x100 else f"\\U{point:08X}"
+    # Not \xHH: vLLM's xgrammar takes any hex digits that follow it as part of the number.
+    return f"\\u{point:04X}" if point < 0x10000 else f"\\U{point:08X}"

@@ -1,71 +1,55 @@
-"""What keeps a user's pattern, schema or grammar from holding up a process or filling its memory."""
+"""Limits on the time and memory that a user's pattern, schema or grammar may take."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
-from llm_server.pacing import give_way
+from llm_server.runtime.pacing import take_turn
 
 MAX_SOURCE = 1_000_000  # characters of a schema, a grammar, the choices or all tools together
 MAX_PATTERN = 50_000  # characters
 MAX_DEPTH = 64  # of groups or schemas inside one another
 MAX_STATES = 10_000  # of one pattern, about one for each character that it counts
 MAX_STEPS = 1_000_000  # of one translation or check, and more for a long input; each takes about 1 us
-_STEPS_PER_TURN = 2_000
+_STEPS_PER_YIELD = 2_000
 
 T = TypeVar("T")
 
 
 class Unsupported(Exception):
-    """Its text names the part of a constraint that cannot be held to, and completes "...: {text}."."""
+    """A constraint cannot be enforced. The text names the part, and ends the client's error message."""
 
 
 class TooComplex(Exception):
-    """A budget ran out."""
+    """A Budget has no steps left."""
 
 
 class Budget:
-    """Counts steps and not seconds, so that every process comes to the same verdict under any load."""
-
-    _turns = 0  # taken by all budgets of the process
+    """Limits work by steps, not seconds, so that every process gives the same verdict under any load."""
 
     def __init__(self, steps: int = MAX_STEPS) -> None:
         self.spent = 0
         self._steps = steps
-        self._pause = _STEPS_PER_TURN
-        self._crowded = False
+        self._next_yield = _STEPS_PER_YIELD
 
     def spend(self, steps: int = 1) -> None:
         self.spent += steps
-        if self.spent > self._pause:
+        if self.spent > self._next_yield:
             if self.spent > self._steps:
                 raise TooComplex
-            self._pause = self.spent + _STEPS_PER_TURN
-            self._wait_for_turn()
-
-    def _wait_for_turn(self) -> None:
-        """Under gevent, other users' streams run after each turn, however many budgets want one."""
-        Budget._turns += 1
-        if self._crowded:
-            give_way()  # to the back of the line
-        seen = Budget._turns
-        self._crowded = False
-        give_way()
-        while seen != Budget._turns:
-            seen, self._crowded = Budget._turns, True
-            give_way()
-        Budget._turns += 1  # at both ends of a turn, since a budget's first has no start and its last no end
+            self._next_yield = self.spent + _STEPS_PER_YIELD
+            take_turn()
 
 
 class _Refusal(NamedTuple):
-    """Not the exception itself, whose traceback would keep all that was built before it."""
+    """A cached error. The exception itself would keep large objects alive through its traceback."""
 
     kind: type[Exception]
     args: tuple[object, ...]
 
 
 class Recent(Generic[T]):
-    """The results and refusals used last, up to a total weight.
+    """An LRU cache of results and errors, bounded by their total weight.
 
     Agents repeat their tools in every request, and clients retry what was refused.
     """

@@ -25,12 +25,12 @@ _ANCHORS = {
 _NEWLINE = Chars(charsets.of("\n"))
 
 
-class Irregular(Unsupported):
+class NotRegular(Unsupported):
     """The pattern is well formed, but only a backtracking matcher can follow it."""
 
 
 def read_pattern(source: str, budget: Budget, *, writing: bool) -> Form:
-    r"""With `writing`, only the texts that match whether \d, \w and \s mean ASCII or Unicode."""
+    r"""With `writing`, allow only texts that match whether \d, \w and \s mean ASCII or Unicode."""
     if len(source) > MAX_PATTERN:
         raise Unsupported(f"a pattern may have at most {MAX_PATTERN:,} characters")
     reader = _Reader(source, budget, writing)
@@ -38,7 +38,7 @@ def read_pattern(source: str, budget: Budget, *, writing: bool) -> Form:
     if reader.at < len(source):
         raise reader.fault("an unmatched ')'")
     if reader.irregular:
-        raise Irregular(f"the pattern has {reader.irregular}, which no grammar can enforce")
+        raise NotRegular(f"the pattern has {reader.irregular}, which no grammar can enforce")
     return form
 
 
@@ -47,7 +47,7 @@ class _Reader:
         self.source = source
         self.budget = budget
         self.writing = writing
-        self.negated = False  # inside a negation, the cautious reading of a class is the wide one
+        self.negated = False  # inside a negation, \d, \w and \s take their wider, Unicode meaning
         self.at = 0
         self.flags: set[str] = set()
         self.irregular = ""

@@ -1,4 +1,4 @@
-"""Turns what cannot be held to, or takes too long to translate, into a 400."""
+"""Turns a constraint that is unsupported or too complex into a 400."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import msgspec
 
 from llm_server.constraints.limits import MAX_DEPTH, Budget, Unsupported
-from llm_server.constraints.patterns import Irregular, read_pattern
+from llm_server.constraints.patterns import NotRegular, read_pattern
 
 Schema = dict[str, Any]
 
@@ -19,6 +19,7 @@ DEFS = "#/$defs/"
 _ONE = {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
 _LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _MAPS = {"properties", "patternProperties", "dependentSchemas"}
+_OLDER_SPELLINGS = {"prefixItems": "items", "dependentSchemas": "dependencies"}  # for a place in an error
 _COUNTS = [side + what for side in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")]
 
 
@@ -51,7 +52,7 @@ _PLAIN: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 
 def read_schema(document: Any, budget: Budget, *, lenient: bool = False, prefix: str = "d") -> Schema:
-    """Keeps only what restricts a value. With `lenient`, a malformed keyword is left out, not refused."""
+    """Keep only the keywords that restrict a value. With `lenient`, a malformed one is dropped."""
     reader = _Reader(document, budget, lenient, prefix)
     root = as_object(reader.read(document, "#", 0))
     definitions = {}
@@ -116,7 +117,7 @@ class _Reader:
         self.budget.spend(4 + 2 * len(schema))
         result: Schema = {}
         for key, value in _modern(schema).items():
-            here = f"{place}/{key}"
+            here = f"{place}/{key if key in schema else _OLDER_SPELLINGS.get(key, key)}"
             if key in _ONE:
                 result[key] = self.read(value, here, depth + 1)
             elif key in _LISTS and isinstance(value, list) and (value or key == "prefixItems"):
@@ -155,7 +156,7 @@ class _Reader:
             read_pattern(source, self.budget, writing=True)
         except Unsupported as error:
             self.malformed(f"at {place}, {error}")
-            return isinstance(error, Irregular)
+            return isinstance(error, NotRegular)
         return True
 
     def reference(self, address: Any, place: str) -> str:
@@ -204,8 +205,9 @@ def _modern(schema: Schema) -> Schema:
     for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(schema.get(flag), bool) and schema.pop(flag) and bound in schema:
             schema[flag] = schema.pop(bound)
+    split: Schema = {}
     if isinstance(needs := schema.get("dependencies"), dict):
-        schema["dependentSchemas"] = {
-            name: {"required": need} if isinstance(need, list) else need for name, need in needs.items()
-        }
-    return schema
+        for name, need in needs.items():
+            keyword = "dependentRequired" if _is_names(need) else "dependentSchemas"
+            split.setdefault(keyword, {})[name] = need
+    return schema | split

@@ -22,15 +22,15 @@ from llm_server.constraints.forms import (
 from llm_server.constraints.limits import Budget, TooComplex, Unsupported
 from llm_server.constraints.walker import AFTER_OTHER, States, Walker
 
-_MAX_OPENINGS = 100_000
-_MAX_READINGS = 100
+_MAX_FIRST_PATHS = 100_000
+_MAX_PARSES = 100
 _SEARCH_STEPS = 500_000
 _WALKS = 20
-_PATIENCE = 80  # characters for which a walk goes on while its readings do not grow
+_STALL_CHARACTERS = 80  # a random walk ends after this many characters in which its parses do not grow
 
 
 def without_dead_ends(rules: Rules, budget: Budget) -> Rules:
-    """Leaves out every option that can never be finished. The root may be among them."""
+    """Remove every alternative that can never finish. That may remove the root rule."""
     finite = _rules_with(rules, budget, lambda _: True)
 
     def pruned(form: Form) -> Form:
@@ -47,9 +47,9 @@ def without_dead_ends(rules: Rules, budget: Budget) -> Rules:
 
 
 def check_progress(rules: Rules, budget: Budget) -> None:
-    """Refuses rules that can come round to themselves without a character being written."""
+    """Refuse left recursion, and long repeats of something that can be empty."""
     blank = _rules_with(rules, budget, _is_blank)
-    openings: dict[str, int | None] = {}
+    first_paths: dict[str, int | None] = {}
 
     def count(form: Form) -> int:
         """The ways to reach a first character. llama.cpp walks each of them when it loads a grammar."""
@@ -67,14 +67,14 @@ def check_progress(rules: Rules, budget: Budget) -> None:
             return total
         if not isinstance(form, Rule):
             return 1
-        if form.name not in openings:
-            openings[form.name] = None
-            openings[form.name] = count(rules[form.name])
-        known = openings[form.name]
+        if form.name not in first_paths:
+            first_paths[form.name] = None
+            first_paths[form.name] = count(rules[form.name])
+        known = first_paths[form.name]
         if known is None:
             raise Unsupported(f"the rule '{form.name[:80]}' is left-recursive")
-        if known > _MAX_OPENINGS:
-            raise Unsupported(f"one part of it can begin in more than {_MAX_OPENINGS:,} ways")
+        if known > _MAX_FIRST_PATHS:
+            raise Unsupported(f"one part of it can begin in more than {_MAX_FIRST_PATHS:,} ways")
         return known
 
     for name, body in rules.items():
@@ -89,30 +89,28 @@ def check_progress(rules: Rules, budget: Budget) -> None:
 
 
 def check_ambiguity(rules: Rules) -> None:
-    """Looks, for a bounded time, for a text whose readings multiply, since the engine keeps them all."""
+    """Search by random walks for a text whose parses multiply, since the engine keeps them all."""
     walker = Walker(Rule("root"), Budget(_SEARCH_STEPS), rules)
     widths = [len(part.items) for body in rules.values() for part in parts(body) if isinstance(part, Either)]
-    most = _MAX_READINGS + 4 * max(widths, default=0)  # many options side by side are no danger
-    chance = random.Random(0)
+    most = _MAX_PARSES + 4 * max(widths, default=0)  # many options side by side are no danger
+    rng = random.Random(0)
 
-    def readings(states: States) -> int:
+    def parses(states: States) -> int:
         return max(Counter([walker.stacks[state][0] for state in states]).values())
 
     try:
         for _ in range(_WALKS):
-            states, record, left = walker.first, 1, _PATIENCE
+            states, record, left = walker.first, 1, _STALL_CHARACTERS
             while left := left - 1:
                 ways = [way for _, way in walker.split(walker.moves(states, AFTER_OTHER)[1])]
                 if not ways:
                     break
-                chance.shuffle(ways)
+                rng.shuffle(ways)
                 states = (
-                    max(ways, key=lambda way: (readings(way), len(way)))
-                    if chance.random() < 0.97
-                    else ways[0]
+                    max(ways, key=lambda way: (parses(way), len(way))) if rng.random() < 0.97 else ways[0]
                 )
-                if readings(states) > record:
-                    record, left = readings(states), _PATIENCE
+                if parses(states) > record:
+                    record, left = parses(states), _STALL_CHARACTERS
                 if record > most:
                     raise Unsupported(
                         "its options begin alike and nest, so an engine would have to follow ever more "
@@ -127,7 +125,7 @@ def _is_blank(leaf: Form) -> bool:
 
 
 def _has(form: Form, known: set[str], counts: Callable[[Form], bool], budget: Budget) -> bool:
-    """Whether some text of the form is made only of `known` rules and of leaves that count."""
+    """Whether the form has a derivation of only `known` rules and leaves that `counts` accepts."""
     budget.spend()
     if isinstance(form, Series | Either):
         found = (_has(item, known, counts, budget) for item in form.items)

@@ -25,8 +25,8 @@ from llm_server.constraints.limits import Budget
 from llm_server.constraints.patterns import read_pattern
 from llm_server.constraints.schema import Schema
 
-MAX_PATTERN_LENGTH = 2_000  # a greater maxLength beside a pattern is held as this: each count is a state
-MAX_FORMAT_LENGTH = 200  # likewise, where a format has to be held to a length
+MAX_PATTERN_LENGTH = 2_000  # caps maxLength beside a pattern, where each character costs a state
+MAX_FORMAT_LENGTH = 200  # the same cap for a format with a length limit
 
 _YEAR = r"[1-9]\d{3}"
 _LEAP_YEAR = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
@@ -42,7 +42,7 @@ _URL = rf"https?://(localhost|{_IPV4}|{_HOST}){_PORT}([/?]{_IN_URL}{{0,400}})?(#
 _UUID = r"[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"
 _CLOCK = r"T(\d{1,4}H(\d{1,4}M(\d{1,4}S)?)?|\d{1,4}M(\d{1,4}S)?|\d{1,4}S)"
 _SPAN = r"(\d{1,3}Y(\d{1,3}M(\d{1,4}D)?)?|\d{1,3}M(\d{1,4}D)?|\d{1,4}D)"
-# Each is a common, bounded part of what its standard allows.
+# Each pattern covers a common, bounded subset of what the format's standard allows.
 FORMATS = {
     "date": _DATE,
     "time": _TIME,
@@ -87,13 +87,13 @@ def whole_format(name: str, low: int, high: int | None) -> Form | None:
 
 @cache
 def endless_format(name: str) -> Form:
-    """Without its own long counts, which would multiply the states that a length needs."""
+    """The format without its long repeat counts, which would multiply the states of a length limit."""
     pattern = re.sub(r"\{(\d),\d\d+\}", r"{\1,}", FORMATS[name].replace("){1,4}", ")+"))
     return read_pattern(pattern, Budget(), writing=True)
 
 
 def _extent(form: Form) -> tuple[float, float]:
-    """No text of the form is shorter than the first or longer than the second."""
+    """Lower and upper bounds on the length of the form's texts."""
     if isinstance(form, Series | Either):
         lows, highs = zip(*[_extent(item) for item in form.items] or [(0, 0)], strict=True)
         return (sum(lows), sum(highs)) if isinstance(form, Series) else (min(lows), max(highs))
@@ -105,7 +105,7 @@ def _extent(form: Form) -> tuple[float, float]:
 
 
 def joined(forms: list[Form], low: int, high: int | None) -> Form:
-    """The texts that have every one of the forms and a length in this range."""
+    """The texts that match all of the forms and have a length in this range."""
     if high is not None and min([_extent(form)[1] for form in forms]) <= high:
         high = None
     if high is not None:
@@ -128,5 +128,5 @@ def spelled(ranges: Ranges) -> Form:
 
 
 def any_character(budget: Budget) -> Form:
-    """It is one character once decoded, which half of a surrogate pair would not be."""
+    """Any one character of a JSON string, plain or escaped, but never half of a surrogate pair."""
     return either([spelled(WRITABLE), read_pattern(_UNICODE_ESCAPE, budget, writing=True)])

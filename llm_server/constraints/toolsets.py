@@ -1,4 +1,4 @@
-"""Checks a request's tools, and gives the constraint for a model to which they are described."""
+"""Validates a request's tools, and builds the constraint for tools that are described in the prompt."""
 
 import re
 
@@ -11,7 +11,7 @@ from llm_server.constraints.translation import grammar_of
 from llm_server.errors import invalid
 from llm_server.generation import Constraint, Toolset
 
-_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+_TOOL_NAME = re.compile(r"[\w .:/-]{1,128}")
 
 _envelopes: Recent[Constraint] = Recent(lambda constraint: len(constraint.source))
 _toolsets: Recent[None] = Recent(lambda _: 0)
@@ -20,12 +20,14 @@ _toolsets: Recent[None] = Recent(lambda _: 0)
 def check_toolset(toolset: Toolset, param: str) -> None:
     """Raises a 400 for tools that no model could call. It holds for native and described tools alike."""
     key = msgspec.json.encode((toolset.tools, toolset.named))
+    if len(key) > MAX_SOURCE:
+        raise invalid(f"The tools may take at most {MAX_SOURCE:,} bytes together.", param)
     with refusing(param):
-        _toolsets.get(key, len(key), lambda: _check_tools(toolset, param, len(key)))
+        _toolsets.get(key, len(key), lambda: _check_tools(toolset, param))
 
 
 def tool_constraint(toolset: Toolset, otherwise: Constraint | None) -> Constraint:
-    """Holds a reply to calls of these tools or, if the choice is the model's, to an answer of that form."""
+    """Constrain a reply to calls of these tools or, with "auto", also to an answer that fits `otherwise`."""
 
     def make() -> Constraint:
         constraint = envelope(toolset, otherwise, Budget())
@@ -37,15 +39,13 @@ def tool_constraint(toolset: Toolset, otherwise: Constraint | None) -> Constrain
         return _envelopes.get(key, len(key), make)
 
 
-def _check_tools(toolset: Toolset, param: str, size: int) -> None:
-    if size > MAX_SOURCE:
-        raise invalid(f"The tools may take at most {MAX_SOURCE:,} bytes together.", param)
+def _check_tools(toolset: Toolset, param: str) -> None:
     names: set[str] = set()
     budget = Budget()
     for tool in toolset.tools:
         if not _TOOL_NAME.fullmatch(tool.name):
             raise invalid(
-                f"The tool name {tool.name[:140]!r} must be 1 to 128 letters, digits or _-.:/", param
+                f"The tool name {tool.name[:140]!r} must be 1 to 128 letters, digits, spaces or _-.:/", param
             )
         if tool.name in names:
             raise invalid(f"Two tools are named '{tool.name}'.", param)

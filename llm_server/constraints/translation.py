@@ -1,4 +1,4 @@
-"""A constraint in each form that an engine takes. One that has a sound grammar can be guaranteed."""
+"""Translates a constraint into GBNF, a regex or a schema. Only one with a sound grammar is accepted."""
 
 import re
 from typing import Any
@@ -30,9 +30,10 @@ def check_constraint(constraint: Constraint, param: str) -> None:
         grammar_of(constraint)
 
 
-def to_gbnf(constraint: Constraint) -> str:
+def to_gbnf(constraint: Constraint, *, xgrammar: bool = False) -> str:
+    """With `xgrammar`, in the shapes that this library of vLLM's matches quickly."""
     with refusing("response_format"):
-        return grammar_of(constraint)
+        return grammar_of(constraint, xgrammar=xgrammar)
 
 
 def to_regex(constraint: Constraint) -> str | None:
@@ -62,8 +63,12 @@ def schema_of(constraint: Constraint) -> Schema:
     return _schemas.get(constraint.source, len(constraint.source), make)
 
 
-def grammar_of(constraint: Constraint) -> str:
-    return _grammars.get(constraint, len(constraint.source), lambda: _translate(constraint))
+def grammar_of(constraint: Constraint, *, xgrammar: bool = False) -> str:
+    if len(constraint.source) > MAX_SOURCE:  # before the cache, where so large a key would evict all others
+        raise Unsupported(f"a {NOUNS[constraint.kind]} may have at most {MAX_SOURCE:,} characters")
+    return _grammars.get(
+        (constraint, xgrammar), len(constraint.source), lambda: _translate(constraint, xgrammar)
+    )
 
 
 def _decoded(constraint: Constraint) -> Any:
@@ -73,10 +78,8 @@ def _decoded(constraint: Constraint) -> Any:
         raise Unsupported(f"the {NOUNS[constraint.kind]} is not JSON ({error})") from None
 
 
-def _translate(constraint: Constraint) -> str:
+def _translate(constraint: Constraint, xgrammar: bool) -> str:
     noun, budget = NOUNS[constraint.kind], Budget(MAX_STEPS + 2 * len(constraint.source))
-    if len(constraint.source) > MAX_SOURCE:
-        raise Unsupported(f"a {noun} may have at most {MAX_SOURCE:,} characters")
     rules: Rules = {}
     if constraint.kind == "regex":
         root = add_pattern(rules, read_pattern(constraint.source, budget, writing=True), budget)
@@ -99,4 +102,4 @@ def _translate(constraint: Constraint) -> str:
             check_ambiguity({**rules, SPACE: EMPTY})  # whitespace would only distract the search
     if "root" not in rules:
         raise Unsupported(f"no reply can satisfy the {noun}")
-    return write_gbnf(rules, budget)
+    return write_gbnf(rules, budget, xgrammar=xgrammar)

@@ -1,4 +1,4 @@
-"""Checks a value against a schema with jsonschema, less the keywords that could take it unbounded time."""
+"""Validates a value with jsonschema, replacing the keywords that could take unbounded time."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from typing import Any
 
 from llm_server.constraints.forms import ANYTHING, series
 from llm_server.constraints.limits import Budget, TooComplex
-from llm_server.constraints.patterns import Irregular, read_pattern
+from llm_server.constraints.patterns import NotRegular, read_pattern
 from llm_server.constraints.schema import DEFS, Schema, as_object
 from llm_server.constraints.walker import Walker
 
@@ -45,7 +45,7 @@ class Checker:
             try:
                 form = series(ANYTHING, read_pattern(pattern, self.budget, writing=False), ANYTHING)
                 self._searches[pattern] = Walker(form, self.budget).matches
-            except Irregular:
+            except NotRegular:
                 self._searches[pattern] = lambda text: self._backtrack(pattern, text)
         return self._searches[pattern](text)
 
@@ -66,7 +66,7 @@ class Checker:
     def _backtrack(self, pattern: str, text: str) -> bool:
         import regex
 
-        # Compiling has no time limit, and unrolls repeats that may be nested.
+        # The timeout does not cover compiling, which unrolls nested repeats, so bound their product first.
         counts = [int(count) or 1 for count in re.findall(r"\)\{(\d{1,24})", pattern)]
         longest = max(map(int, re.findall(r"\{(\d{1,24})", pattern)), default=1)
         if math.prod(counts) * max(longest, 1) * len(pattern) > _MAX_UNROLLED * 10:

@@ -1,4 +1,4 @@
-"""Follows every reading of a form at once, a character at a time, so that nothing ever backtracks.
+"""Matches a form by following all of its parses at once, a character at a time, with no backtracking.
 
 A state is what is still to be read: a stack of forms, named by a number. llama.cpp follows a grammar
 in the same way, so the number of states that are alive here is also what the engine will have to carry.
@@ -27,11 +27,11 @@ from llm_server.constraints.forms import (
 )
 from llm_server.constraints.limits import Budget
 
-START, AFTER_WORD, AFTER_OTHER = range(3)  # what came before, which anchors ask about
+START, AFTER_WORD, AFTER_OTHER = range(3)  # the kind of the previous character, for anchors
 _END = 0
 
 States = frozenset[int]
-Moves = tuple[bool, list[tuple[Ranges, int]]]  # whether the text may end here, and the ways on
+Moves = tuple[bool, list[tuple[Ranges, int]]]  # whether the text may end here, and the outgoing edges
 
 
 class _AllOf(Form, frozen=True):
@@ -48,7 +48,7 @@ class Walker:
         self._numbers: dict[tuple[Form, int], int] = {}
         self._moves: dict[tuple[int, int], Moves] = {}
         self._pieces: dict[tuple[Ranges, ...], list[tuple[Ranges, tuple[int, ...]]]] = {}
-        self._asked: set[int] = set()
+        self._in_progress: set[int] = set()
         self._loops = 0
         self._budget = budget
         self._rules = rules or {}
@@ -83,7 +83,7 @@ class Walker:
         ends = False
         edges: list[tuple[Ranges, int]] = []
         for state in states:
-            may_end, ways = self._moves.get((state, before)) or self._learn(state, before)
+            may_end, ways = self._moves.get((state, before)) or self._compute_moves(state, before)
             ends |= may_end
             edges += ways
             self._budget.spend(1 + len(ways))
@@ -127,19 +127,19 @@ class Walker:
             self.stacks.append((form, below))
         return number
 
-    def _learn(self, state: int, before: int) -> Moves:
-        if state in self._asked:  # an anchor inside a repeat has come round without reading anything
+    def _compute_moves(self, state: int, before: int) -> Moves:
+        if state in self._in_progress:  # an anchor inside a repeat has come round without reading anything
             self._loops += 1
             return False, []
         loops = self._loops
-        self._asked.add(state)
-        moves = self._open(state, before)
-        self._asked.remove(state)
-        if loops == self._loops or not self._asked:
+        self._in_progress.add(state)
+        moves = self._closure(state, before)
+        self._in_progress.remove(state)
+        if loops == self._loops or not self._in_progress:
             self._moves[state, before] = moves
         return moves
 
-    def _open(self, state: int, before: int) -> Moves:
+    def _closure(self, state: int, before: int) -> Moves:
         ends = False
         edges: list[tuple[Ranges, int]] = []
         todo, seen = [state], set()
@@ -165,7 +165,7 @@ class Walker:
         return ends, edges
 
     def _unfold(self, form: Form, below: int, before: int) -> list[int]:
-        """The states that stand for this one without reading a character."""
+        """The states that this one leads to without reading a character."""
         if isinstance(form, Either):
             return [self._push(item, below) for item in form.items]
         if isinstance(form, Rule):

@@ -14,8 +14,8 @@ def cache_path(*names: str) -> Path:
 
 
 @contextmanager
-def making(path: Path) -> Iterator[None]:
-    """Be the only process that makes `path`. The system drops the lock if we die."""
+def creation_lock(path: Path) -> Iterator[None]:
+    """Lock against other processes that create `path`. The system releases the lock if this one dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{path}.lock", "w") as lock:
         try:

@@ -1,9 +1,11 @@
-"""The data folder: who may use it now, and what a running `serve` leaves there for other commands."""
+"""The data folder: its lock, and the files that a running `serve` writes for other commands."""
 
 import fcntl
 import os
+import secrets
+import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from llm_server.config import Config, ServerConfig
 from llm_server.errors import SetupError
 
 LOCK_WAIT_SECONDS = 60
+ENGINE_ID_LENGTH = 12
+_ANY_ENGINE = "[0-9a-f]" * ENGINE_ID_LENGTH
 
 
 class DataFolder:
@@ -24,13 +28,12 @@ class DataFolder:
         self.logs = self.root / "logs"
         self.run = self.root / "run"
         self.settings = self.run / "settings.json"
-        self.engine_key = self.run / "engine.key"
         self.ports = self.run / "ports.json"
         self.pid = self.run / "serve.pid"
 
     @contextmanager
     def lock(self, unless: Callable[[], object]) -> Iterator[int | None]:
-        """The right to run the embedded Redis, as a file descriptor. None once `unless()` is true."""
+        """Lock the embedded Redis's files. Yields the descriptor, or None once `unless()` is true."""
         for folder in (self.root, self.redis, self.states, self.logs, self.run):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         deadline = time.monotonic() + LOCK_WAIT_SECONDS
@@ -51,13 +54,13 @@ class DataFolder:
                 )
             self.settings.unlink(missing_ok=True)
             with self.pid.open("w") as file:
-                # The lock, unlike the number, cannot outlive the process.
+                # Lock the pid file: a pid can go stale, but the lock ends with the process.
                 fcntl.flock(file, fcntl.LOCK_EX)
                 print(os.getpid(), file=file, flush=True)
                 try:
                     yield lock
                 finally:
-                    for path in (self.settings, self.engine_key, self.pid):
+                    for path in (self.settings, self.pid):
                         path.unlink(missing_ok=True)
 
     def serve_pid(self) -> str:
@@ -69,11 +72,31 @@ class DataFolder:
             return ""
 
     def running_config(self) -> Config | None:
-        """What a running `serve` gave its parts: its flags applied, and embedded engines as backends."""
+        """A running `serve`'s settings: its flags applied, and the devices that it has found."""
         try:
             return msgspec.json.decode(self.settings.read_bytes(), type=Config) if self.serve_pid() else None
         except FileNotFoundError:
             return None
+
+    def launcher_name(self) -> str:
+        """The same after a restart, which can therefore take its devices back at once."""
+        path = self.run / "launcher"
+        if not path.exists():
+            write_private(path, secrets.token_hex(8).encode())
+        return path.read_text()
+
+    def engine_log(self, id: str) -> Path:
+        return self.logs / f"engine-{id}.log"
+
+    def remove_engines_except(self, kept: Collection[str], kept_logs: Collection[str]) -> None:
+        """Delete the snapshots of other engines: none can load them, and nothing else deletes them."""
+        # Match only engine ids: the folder may also hold an outside engine's state_dir, or the user's files.
+        for path in self.states.glob(_ANY_ENGINE):
+            if path.name not in kept:
+                shutil.rmtree(path, ignore_errors=True)
+        for path in self.logs.glob(self.engine_log(_ANY_ENGINE).name):
+            if path.stem.removeprefix("engine-") not in {*kept, *kept_logs}:
+                path.unlink(missing_ok=True)
 
 
 def write_private(path: Path, content: bytes) -> None:

@@ -21,9 +21,13 @@ def _run(command: Sequence[str]) -> subprocess.CompletedProcess[bytes]:
 
 
 def program(name: str, run: Run = _run) -> Path:
-    if not programs.find_program(name):
+    return programs.find_program(name) or conda_program(name, run)
+
+
+def conda_program(name: str, run: Run = _run) -> Path:
+    if not programs.installed(name):
         _in_child("program", name, run)
-    if path := programs.find_program(name):
+    if path := programs.installed(name):
         return path
     raise SetupError(f"conda-forge's package has no program called {name}. Put one on PATH.")
 
@@ -49,7 +53,7 @@ def _in_child(kind: str, name: str, run: Run) -> None:
 
 
 def _download(kind: str, name: str) -> int:
-    # Nothing half-made counts as done, so there is nothing to clean up and no reason for a traceback.
+    # Let Ctrl-C kill the child with no traceback: a partial download is never taken for a whole one.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         (programs.install_program if kind == "program" else sources.download_model)(name)

@@ -1,43 +1,33 @@
-"""Embedded llama-servers: one for each distinct model and set of options, on loopback, behind a key."""
+"""From the settings to the engines that a launcher can start: one for each distinct model and device."""
 
 import hashlib
-import logging
 import os
-import random
-import secrets
-import shutil
-import socket
-from collections.abc import Collection
-from contextlib import suppress
-from dataclasses import dataclass
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
-from llm_server.config import BackendConfig, Config, ModelConfig
-from llm_server.embedded import downloads
-from llm_server.embedded.data_folder import DataFolder, write_private
-from llm_server.embedded.probes import http_get
-from llm_server.embedded.processes import Part, Supervisor
+from llm_server.config import Config, DeviceConfig, ModelConfig, ModelTask, mib
+from llm_server.embedded import downloads, hardware
+from llm_server.embedded.data_folder import ENGINE_ID_LENGTH
+from llm_server.embedded.default_build import tuned_options
+from llm_server.embedded.processes import Supervisor
 from llm_server.embedded.sources import ModelFiles
+from llm_server.embedded.tasks import task_of, task_options
 from llm_server.errors import SetupError
 
-log = logging.getLogger(__name__)
-
-KEY_VARIABLE = "LLM_SERVER_EMBEDDED_ENGINE_KEY"
 DEFAULT_SLOTS = 4
 DEFAULT_CONTEXT = 4096
-# Below the range from which systems take the ports of outgoing connections, so that it is free next time too.
-_PORTS = range(20000, 32768)
-_ID_LENGTH = 12
-_ANY_ID = "[0-9a-f]" * _ID_LENGTH
+_KEEPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
 
 
 def engine_options(model: ModelConfig, files: ModelFiles) -> list[str]:
-    slots = model.slots or DEFAULT_SLOTS
+    slots, context = model.slots or DEFAULT_SLOTS, model.context or DEFAULT_CONTEXT
     # Without -np the slots would share one context. Prompts are saved on disk, by the gateway, not in RAM.
-    options = ["-m", files.weights[0], "-np", slots, "-c", slots * (model.context or DEFAULT_CONTEXT)]
+    options = ["-m", files.weights[0], "-np", slots, "-c", slots * context]
     options += ["--cache-ram", 0, "--no-webui"]
     if files.projector:
         options += ["--mmproj", files.projector]
@@ -45,119 +35,128 @@ def engine_options(model: ModelConfig, files: ModelFiles) -> list[str]:
         options += ["-ngl", 999 if model.gpu_layers < 0 else model.gpu_layers]
     if model.threads:
         options += ["-t", model.threads]
-    if model.embeddings:
-        options += ["--embeddings", "--pooling", "mean"]
+    options += task_options(model, files.weights[0], context)
     return [*map(str, options), *model.engine_args]
 
 
 @dataclass(frozen=True)
-class _Engine:
-    part: Part
-    port: int
-    state_dir: Path
+class Engine:
+    id: str  # its backend's
+    name: str  # of the first model that it serves
+    model: ModelConfig
+    device: str
+    memory: int  # MiB
+    command: list[str]  # with {host}, {port}, {key} and {state_dir} still to be filled in
+    task: ModelTask | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{'llama-server' if self.model.source else Path(self.model.command[0]).name} for {self.name}"
 
 
-class Engines:
-    def __init__(self, supervisor: Supervisor, folder: DataFolder) -> None:
-        self.key = secrets.token_urlsafe(24)
-        write_private(folder.engine_key, self.key.encode())
-        self._supervisor = supervisor
-        self._folder = folder
-        self._running: dict[str, _Engine] = {}
-        self._wanted: set[str] = set()
+@dataclass
+class Plan:
+    devices: dict[str, DeviceConfig] = field(default_factory=dict)
+    engines: dict[str, Engine] = field(default_factory=dict)
+    models: dict[str, list[str]] = field(default_factory=dict)  # the ids of each one's engines
+    refused: dict[str, str] = field(default_factory=dict)  # by model, why it cannot run here
+    crowded: set[str] = field(default_factory=set)  # the devices whose models do not all fit together
 
-    def resolve(self, config: Config) -> Config:
-        """Start the engines that `config` needs, and name them as backends. If one fails, nothing changes."""
-        before = set(self._running)
+
+def plan_engines(config: Config, only: Collection[str], supervisor: Supervisor) -> Plan:
+    """For the devices named in `only`, or for all. This downloads what is missing, and starts nothing."""
+    if unknown := set(only) - config.devices.keys():
+        raise SetupError(f"--device {min(unknown)}: there is no [devices.{min(unknown)}] in the settings.")
+    plan = Plan({name: each for name, each in config.devices.items() if not only or name in only})
+    wanted = {
+        name: model
+        for name, model in config.models.items()
+        if model.is_launched and (not model.devices or plan.devices.keys() & model.devices)
+    }
+    if wanted and not config.devices:
+        has_sources = any(model.source for model in wanted.values())
+        program = downloads.program("llama-server", supervisor.run) if has_sources else None
+        plan.devices = hardware.find_devices(program, partial(supervisor.run, quiet=True))
+    for name, model in wanted.items():
         try:
-            ids = {name: self._ensure(name, model) for name, model in config.models.items() if model.source}
-        except SetupError:
-            for id in self._running.keys() - before:
-                self._supervisor.stop(self._running.pop(id).part)
-            raise
-        self._wanted = set(ids.values())
-        write_private(
-            self._folder.ports, msgspec.json.encode({i: self._running[i].port for i in self._wanted})
-        )
-        embedded = {
-            name: replace(config.models[name], source="", backends=(self._backend(self._running[id]),))
-            for name, id in ids.items()
-        }
-        return replace(config, models=config.models | embedded)
+            engines = _engines_of(name, model, plan.devices, config.devices, len(wanted), supervisor)
+            _check_ports(engines, plan)
+        except SetupError as error:
+            plan.refused[name] = str(error)
+            continue
+        plan.models[name] = [plan.engines.setdefault(engine.id, engine).id for engine in engines]
+    shared = {device for model in config.models.values() if model.backends for device in model.devices}
+    for name, device in plan.devices.items():
+        total = sum(engine.memory for engine in plan.engines.values() if engine.device == name)
+        if total > mib(device.memory_gb) or name in shared:
+            plan.crowded.add(name)
+    return plan
 
-    def retire(self, seconds: float) -> None:
-        """Stop the engines that the last `resolve` did not need, once they are idle or after `seconds`."""
-        for id in self._running.keys() - self._wanted:
-            engine = self._running.pop(id)
-            engine.part.restarts = False
-            self._await_idle(engine, seconds)
-            self._supervisor.stop(engine.part)
-            log.info("Stopped the old %s", engine.part.name)
-        # No other engine could load their saved prompts, and nothing else would ever delete them.
-        # Only our own names: the folder may also hold an outside engine's state_dir, or the user's files.
-        for path in self._folder.states.glob(_ANY_ID):
-            if path.name not in self._running:
-                shutil.rmtree(path, ignore_errors=True)
-        for path in self._folder.logs.glob(f"engine-{_ANY_ID}.log"):
-            if path.stem.removeprefix("engine-") not in self._running:
-                path.unlink()
 
-    def _ensure(self, name: str, model: ModelConfig) -> str:
-        files = downloads.model(model.source, self._supervisor.run)
-        options = engine_options(model, files)
-        # New weights under an old name are another engine.
+def _engines_of(
+    name: str,
+    model: ModelConfig,
+    devices: Mapping[str, DeviceConfig],
+    declared: Mapping[str, DeviceConfig],
+    model_count: int,
+    supervisor: Supervisor,
+) -> list[Engine]:
+    """One for each of this machine's `devices` that it fits. `declared` has those of other machines too."""
+    usable = {each: device for each, device in devices.items() if not model.devices or each in model.devices}
+    memory, on_gpu, task = model.memory_gb and mib(model.memory_gb), None, None
+    identity: list[object]
+    if model.command:
+        command, identity = [*_KEEPER, *model.command], [model.command, model.slots, model.context]
+    else:
+        from llm_server.embedded.gguf_memory import memory_need
+
+        files = downloads.model(model.source, supervisor.run)
+        program, options = downloads.program("llama-server", supervisor.run), engine_options(model, files)
+        task, first = task_of(model, files.weights[0]), next(iter(usable.values()))
+        need = partial(memory_need, program, files, env=first.env, supervisor=supervisor)
+        if task == "chat" and not memory:
+            # Within an equal part of the memory, so that a larger cache seldom makes models take turns.
+            part = min(mib(device.memory_gb) for device in usable.values()) / model_count
+            options = tuned_options(program, options, part, lambda each: need(each).mib)
+        command = [str(program), *options, "--host", "{host}", "--port", "{port}"]
+        command += ["--slot-save-path", "{state_dir}"]
+        # Include the file's size and time, so that replaced weights start a new engine.
         weights = os.stat(files.weights[0])
-        identity = msgspec.json.encode([options, weights.st_size, weights.st_mtime_ns])
-        id = hashlib.sha256(identity).hexdigest()[:_ID_LENGTH]
-        if id not in self._running:
-            self._start(name, id, options)
-        return id
-
-    def _start(self, name: str, id: str, options: list[str]) -> None:
-        program = downloads.program("llama-server", self._supervisor.run)
-        port = _free_port(self._last_port(id), [engine.port for engine in self._running.values()])
-        state_dir = self._folder.states / id
-        state_dir.mkdir(exist_ok=True)
-        log_file = self._folder.logs / f"engine-{id}.log"
-        part = Part(
-            f"llama-server for {name}",
-            [program, *options, "--host", "127.0.0.1", "--port", port, "--slot-save-path", state_dir],
-            log_file,
-            env=os.environ | {"LLAMA_API_KEY": self.key},
-        )
-        log.info("Loading %s (log: %s)", name, log_file)
-        self._supervisor.start(part)
-        self._running[id] = _Engine(part, port, state_dir)
-        self._supervisor.await_ready(part, lambda: http_get(("127.0.0.1", port), "/health"))
-
-    def _last_port(self, id: str) -> int | None:
-        with suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode(self._folder.ports.read_bytes(), type=dict[str, int]).get(id)
-        return None
-
-    def _backend(self, engine: _Engine) -> BackendConfig:
-        url = f"http://127.0.0.1:{engine.port}"
-        return BackendConfig(url, "llama.cpp", api_key_env=KEY_VARIABLE, state_dir=str(engine.state_dir))
-
-    def _await_idle(self, engine: _Engine, seconds: float) -> None:
-        # Idle for 4 s on end: the web server may take 3 s to switch, and a job pauses between two calls.
-        idle_looks = 0
-
-        def settled() -> bool:
-            nonlocal idle_looks
-            slots = http_get(("127.0.0.1", engine.port), "/slots", self.key)
-            busy = slots is None or any(slot["is_processing"] for slot in msgspec.json.decode(slots))
-            idle_looks = 0 if busy else idle_looks + 1
-            return idle_looks >= 20 or not engine.part.running
-
-        self._supervisor.wait(settled, seconds, interval=0.2)
+        identity = [options, weights.st_size, weights.st_mtime_ns]
+        if not memory:
+            memory, on_gpu = need(options)
+    if not declared:
+        usable, memory = _found_place(model, usable, int(memory or 0), on_gpu)
+    engines = []
+    for device, settings in usable.items():
+        if (memory or 0) <= (room := mib(settings.memory_gb)):
+            place = [*([device, settings.env] if declared else ()), *([model.port] if model.port else ())]
+            id = hashlib.sha256(msgspec.json.encode(identity + place)).hexdigest()[:ENGINE_ID_LENGTH]
+            engines.append(Engine(id, name, model, device, int(memory or room), command, task))
+    anywhere = {each: declared[each] for each in model.devices or declared} or usable
+    if all((memory or 0) > mib(device.memory_gb) for device in anywhere.values()):
+        have = ", ".join(f"{each} has {device.memory_gb:.3g} GB" for each, device in anywhere.items())
+        advice = " Lower its `slots` or `context`, or set its `memory_gb`." if not model.memory_gb else ""
+        raise SetupError(f"{name} can never fit: it needs {(memory or 0) / 1024:.3g} GB, and {have}.{advice}")
+    return engines
 
 
-def _free_port(preferred: int | None, taken: Collection[int]) -> int:
-    for port in filter(None, (preferred, *random.sample(_PORTS, 200))):
-        with socket.socket() as probe, suppress(OSError):
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(("127.0.0.1", port))
-            if port not in taken:
-                return port
-    raise SetupError(f"There is no free port for an engine between {_PORTS[0]} and {_PORTS[-1]}.")
+def _found_place(
+    model: ModelConfig, found: Mapping[str, DeviceConfig], memory: int, on_gpu: bool | None
+) -> tuple[dict[str, DeviceConfig], int]:
+    """Its one device among those that were found, and what it takes of that."""
+    gpu, ram = found.get(hardware.GPU), found[hardware.RAM]
+    if not gpu or on_gpu is False or model.gpu_layers == 0:
+        return {hardware.RAM: ram}, memory
+    # llama-server keeps in RAM the layers that the GPUs have no room for.
+    if model.source and memory <= mib(gpu.memory_gb + ram.memory_gb):
+        memory = min(memory, mib(gpu.memory_gb))
+    return {hardware.GPU: gpu}, memory
+
+
+def _check_ports(engines: list[Engine], plan: Plan) -> None:
+    ports = {each.model.port: each for each in plan.engines.values()}
+    for engine in engines:
+        other = ports.setdefault(engine.model.port, engine)
+        if engine.model.port and other.id != engine.id:
+            raise SetupError(f"Port {engine.model.port} is already that of {other.name} on {other.device}.")

@@ -1,4 +1,4 @@
-"""Asks our own parts how they are. Bare sockets keep the client libraries out of the supervisor's memory."""
+"""Health probes of child processes. Bare sockets keep client libraries out of the supervisor's memory."""
 
 import socket
 from pathlib import Path

@@ -21,8 +21,9 @@ MAX_LOG_BYTES = 16 * 2**20
 RESTART_DELAYS = (0, 0.5, 1, 2, 4, 8)
 STEADY_SECONDS = 30
 
-# No handler runs on kill -9, but pipes close. This shell then ends the process groups that it was last told.
-_GUARD = """
+# A shell that kills the children if the supervisor dies, even by kill -9, which closes its pipe. Each line
+# that it reads lists the current process groups.
+_WATCHDOG = """
 while read -r line; do groups=$line; done
 for signal in TERM 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 KILL; do
     alive=
@@ -35,11 +36,11 @@ done
 
 
 class Stopping(BaseException):
-    """A signal has asked for the end."""
+    """SIGINT or SIGTERM has arrived."""
 
 
 @dataclass(eq=False)
-class Part:
+class Child:
     name: str
     command: Sequence[str | Path | int]
     log_file: Path | None = None  # None: our own stderr
@@ -50,7 +51,7 @@ class Part:
     restarts: bool = False
     failures: int = 0
     started: float = 0
-    due: float = 0
+    restart_at: float = 0
 
     @property
     def running(self) -> bool:
@@ -60,32 +61,36 @@ class Part:
         if self.process:
             self.process.send_signal(number)
 
-    def obituary(self) -> str:
+    def how_it_ended(self) -> str:
         status = self.process.returncode if self.process else 0
         how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
+        return f"{self.name} {how}"
+
+    def exit_report(self) -> str:
         if not self.log_file or not self.log_file.exists():
-            return f"{self.name} {how}."
+            return f"{self.how_it_ended()}."
         with self.log_file.open("rb") as file:
             file.seek(max(0, self.log_file.stat().st_size - 8192))
             tail = file.read().decode(errors="replace").splitlines()[-15:]
-        return "\n  ".join([f"{self.name} {how}. The end of {self.log_file}:", *tail])
+        return "\n  ".join([f"{self.how_it_ended()}. The end of {self.log_file}:", *tail])
 
 
 class Supervisor:
-    """Looks after the parts whenever the caller waits. `lock` stays held until all of them are gone."""
+    """Restarts dead children whenever the caller waits. `lock` stays held until all of them are gone."""
 
     def __init__(self, lock: int) -> None:
         self.signals: set[int] = set()
+        self.on_wait: Callable[[], float] | None = None  # returns the seconds until it is due again
         self._lock = lock
-        self._parts: list[Part] = []
+        self._children: list[Child] = []
         self._groups: set[int] = set()
         self._exit = ExitStack()
         self._handlers = self._exit.enter_context(ExitStack())
 
     def __enter__(self) -> Self:
-        self._guard = self._exit.enter_context(
+        self._watchdog = self._exit.enter_context(
             subprocess.Popen(
-                ["/bin/sh", "-c", _GUARD, "llm-server-guard"],
+                ["/bin/sh", "-c", _WATCHDOG, "llm-server-guard"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -106,42 +111,42 @@ class Supervisor:
         return self
 
     def release_signals(self) -> None:
-        """Give signals their usual effect again, for a caller that has other things to do than wait here."""
+        """Restore the previous signal handlers, for a caller that will not be calling `wait`."""
         self._handlers.close()
 
     def __exit__(self, *_: object) -> None:
         with self._exit:
-            for part in self._parts:
-                part.restarts = False
-            for part in self._parts[::-1]:
-                self.stop(part)
+            for child in self._children:
+                child.restarts = False
+            for child in self._children[::-1]:
+                self.stop(child)
             for group in self._groups:
                 _signal_group(group, signal.SIGKILL)
-            self._tell_guard(set())
+            self._tell_watchdog(set())
 
-    def start(self, part: Part) -> None:
-        self._spawn(part)
-        self._parts.append(part)
+    def start(self, child: Child) -> None:
+        self._spawn(child)
+        self._children.append(child)
 
-    def await_ready(self, part: Part, ready: Callable[[], object]) -> None:
-        """A part that dies before it was ever ready is set up wrongly: say why, and do not try again."""
-        self.wait(lambda: not part.running or ready())
-        if not part.running:
-            raise SetupError(part.obituary())
-        part.restarts = True
+    def await_ready(self, child: Child, ready: Callable[[], object]) -> None:
+        """Wait until a child is ready. One that dies first is misconfigured, and is not restarted."""
+        self.wait(lambda: not child.running or ready())
+        if not child.running:
+            raise SetupError(child.exit_report())
+        child.restarts = True
 
     def run(
-        self, command: Sequence[str], env: Mapping[str, str] | None = None
+        self, command: Sequence[str], env: Mapping[str, str] | None = None, *, quiet: bool = False
     ) -> subprocess.CompletedProcess[bytes]:
-        """Run a command to its end, and collect its standard output."""
+        """Run a command to its end, and collect its standard output. `quiet` drops its standard error."""
         with tempfile.TemporaryFile() as output:
-            part = Part(command[0], command, env=env, stdout=output)
-            self.start(part)
-            self.wait(lambda: not part.running)
-            self.stop(part)
+            child = Child(command[0], command, Path(os.devnull) if quiet else None, env=env, stdout=output)
+            self.start(child)
+            self.wait(lambda: not child.running)
+            self.stop(child)
             output.seek(0)
-            assert part.process
-            return subprocess.CompletedProcess(command, part.process.returncode, output.read())
+            assert child.process
+            return subprocess.CompletedProcess(command, child.process.returncode, output.read())
 
     def wait(self, condition: Callable[[], object], seconds: float = 10**9, interval: float = 0.05) -> bool:
         deadline = time.monotonic() + seconds
@@ -150,87 +155,91 @@ class Supervisor:
                 return True
             if time.monotonic() > deadline:
                 return False
-            self._tend(interval)
+            self._supervise(interval)
         raise Stopping
 
-    def drain(self, part: Part, seconds: float) -> None:
-        """Let a part finish its work, unless Ctrl-C says otherwise. The other parts are still restarted."""
-        part.restarts = False
+    def drain(self, child: Child, seconds: float) -> None:
+        """Let a child finish its work, unless SIGINT arrives. Other children are still restarted."""
+        child.restarts = False
         deadline = time.monotonic() + seconds
         if signal.SIGINT not in self.signals:
-            part.send(signal.SIGTERM)
-        while part.running and signal.SIGINT not in self.signals and time.monotonic() < deadline:
-            self._tend(0.2)
-        self.stop(part)
+            child.send(signal.SIGTERM)
+        while child.running and signal.SIGINT not in self.signals and time.monotonic() < deadline:
+            self._supervise(0.2)
+        self.stop(child)
 
-    def stop(self, part: Part) -> None:
-        if part not in self._parts:
+    def stop(self, child: Child) -> None:
+        if child not in self._children:
             return
-        self._parts.remove(part)
-        assert part.process
-        part.send(signal.SIGINT)
+        self._children.remove(child)
+        assert child.process
+        child.send(signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
-            part.process.wait(5)
-        if part.process.pid in self._groups:
-            _signal_group(part.process.pid, signal.SIGKILL)
-        part.process.wait()
-        self._tell_guard(self._groups - {part.process.pid})
+            child.process.wait(5)
+        if child.process.pid in self._groups:
+            _signal_group(child.process.pid, signal.SIGKILL)
+        child.process.wait()
+        self._tell_watchdog(self._groups - {child.process.pid})
 
-    def _tend(self, seconds: float) -> None:
+    def _supervise(self, seconds: float) -> None:
+        if self.on_wait:
+            seconds = min(seconds, self.on_wait())
         if select.select([self._woken], [], [], seconds)[0]:
             os.read(self._woken, 4096)
         now = time.monotonic()
-        for part in self._parts:
-            _bound_log(part.log_file)
-            if not part.restarts or part.running:
+        for child in self._children:
+            _truncate_log(child.log_file)
+            if not child.restarts or child.running:
                 continue
-            if not part.due:
-                self._mourn(part, now)
-            if now >= part.due:
+            if not child.restart_at:
+                self._schedule_restart(child, now)
+            if now >= child.restart_at:
                 try:
-                    self._spawn(part)
+                    self._spawn(child)
                 except (SetupError, OSError) as error:
                     log.error("%s", error)
-                    part.due = now + RESTART_DELAYS[-1]
-        # The number of a group that has gone may be given to a stranger.
+                    child.restart_at = now + RESTART_DELAYS[-1]
+        # Forget process groups that have ended: the system may reuse their ids.
         if gone := {group for group in self._groups if not _signal_group(group, 0)}:
-            self._tell_guard(self._groups - gone)
+            self._tell_watchdog(self._groups - gone)
 
-    def _mourn(self, part: Part, now: float) -> None:
-        assert part.process
-        _signal_group(part.process.pid, signal.SIGTERM)
-        part.failures = part.failures + 1 if now - part.started < STEADY_SECONDS else 1
-        delay = RESTART_DELAYS[min(part.failures, len(RESTART_DELAYS)) - 1]
-        part.due = now + delay
-        log.error("Restarting in %g s: %s", delay, part.obituary())
+    def _schedule_restart(self, child: Child, now: float) -> None:
+        assert child.process
+        _signal_group(child.process.pid, signal.SIGTERM)
+        child.failures = child.failures + 1 if now - child.started < STEADY_SECONDS else 1
+        delay = RESTART_DELAYS[min(child.failures, len(RESTART_DELAYS)) - 1]
+        child.restart_at = now + delay
+        log.error("Restarting in %g s: %s", delay, child.exit_report())
 
-    def _spawn(self, part: Part) -> None:
+    def _spawn(self, child: Child) -> None:
         with ExitStack() as files:
             output = None
-            if part.log_file:
-                part.log_file.parent.mkdir(mode=0o700, exist_ok=True)  # it may have been deleted to make room
-                output = files.enter_context(part.log_file.open("ab"))
+            if child.log_file:
+                child.log_file.parent.mkdir(
+                    mode=0o700, exist_ok=True
+                )  # it may have been deleted to make room
+                output = files.enter_context(child.log_file.open("ab"))
             try:
-                # In a session of its own, so that Ctrl-C reaches only us and the parts end in order.
-                part.process = subprocess.Popen(
-                    [str(word) for word in part.command],
+                # A new session, so that Ctrl-C reaches only the supervisor, which stops children in order.
+                child.process = subprocess.Popen(
+                    [str(word) for word in child.command],
                     stdin=subprocess.DEVNULL,
-                    stdout=part.stdout or output,
+                    stdout=child.stdout or output,
                     stderr=output,
-                    env=part.env,
-                    pass_fds=part.fds,
+                    env=child.env,
+                    pass_fds=child.fds,
                     start_new_session=True,
                 )
             except OSError as error:
-                raise SetupError(f"Cannot start {part.name}: {error}") from None
-        part.started, part.due = time.monotonic(), 0
-        self._tell_guard(self._groups | {part.process.pid})
+                raise SetupError(f"Cannot start {child.name}: {error}") from None
+        child.started, child.restart_at = time.monotonic(), 0
+        self._tell_watchdog(self._groups | {child.process.pid})
 
-    def _tell_guard(self, groups: set[int]) -> None:
+    def _tell_watchdog(self, groups: set[int]) -> None:
         self._groups = groups
-        assert self._guard.stdin
+        assert self._watchdog.stdin
         with suppress(BrokenPipeError):
-            self._guard.stdin.write(" ".join(map(str, groups)).encode() + b"\n")
+            self._watchdog.stdin.write(" ".join(map(str, groups)).encode() + b"\n")
 
 
 def _signal_group(group: int, number: int) -> bool:
@@ -241,8 +250,8 @@ def _signal_group(group: int, number: int) -> bool:
     return True
 
 
-def _bound_log(path: Path | None) -> None:
-    """Keep the newest eighth. The writer appends, so it carries on at the new end."""
+def _truncate_log(path: Path | None) -> None:
+    """Cut an oversized log to its newest eighth. The child appends, so it carries on at the new end."""
     with suppress(OSError):
         if path and path.stat().st_size > MAX_LOG_BYTES:
             with path.open("r+b") as file:

@@ -1,4 +1,4 @@
-"""Programs come from PATH, else from conda-forge into the cache folder. Neither needs root."""
+"""Programs come from PATH, else from `engine build`, else from conda-forge. None of them needs root."""
 
 import os
 import shutil
@@ -6,26 +6,36 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-from llm_server.embedded.cache_folder import cache_path, making
+from llm_server.embedded.cache_folder import cache_path, creation_lock
+from llm_server.embedded.machine import machine_kind
 from llm_server.errors import SetupError
 
-# Programs that do the same job, in order of preference.
-_SYNONYMS = {"valkey-server": ("redis-server", "valkey-server")}
-_PACKAGES = {"llama-server": "llama.cpp >=7700", "valkey-server": "valkey-server >=7.2", "ollama": "ollama *"}
+_PACKAGES = {
+    "llama-server": "llama.cpp >=7700",
+    "valkey-server": "valkey-server >=7.2",
+    "redis-server": "redis-server >=7.2",
+    "ollama": "ollama *",
+    "g++": "gxx >=12",
+    "cmake": "cmake >=3.19",
+}
 _BUILT_FOR_GPUS = ("llama-server", "ollama")
 
 
 def find_program(name: str) -> Path | None:
-    for synonym in _SYNONYMS.get(name, (name,)):
-        if found := shutil.which(synonym):
-            return Path(found).absolute()
-    return _installed(name)
+    if found := shutil.which(name) or shutil.which(name, path=built_folder()):
+        return Path(found).absolute()
+    return installed(name)
+
+
+def built_folder() -> Path:
+    """Where `engine build` puts its programs. A machine of another kind looks in another folder."""
+    return cache_path("programs", f"built-{machine_kind()}")
 
 
 def install_program(name: str) -> None:
     prefix = cache_path("programs", name)
-    with making(prefix):
-        if not _installed(name):
+    with creation_lock(prefix):
+        if not installed(name):
             print(f"Installing {name} from conda-forge into {prefix}", file=sys.stderr)
             # A conda prefix cannot be moved, so it is built in place and marked once it is whole.
             shutil.rmtree(prefix, ignore_errors=True)
@@ -42,7 +52,8 @@ def builds(name: str, machine: Collection[str]) -> list[str]:
     return [*(f"{package} {build}" for build in (*gpu, "cpu*")), package]
 
 
-def _installed(name: str) -> Path | None:
+def installed(name: str) -> Path | None:
+    """conda-forge's program, if it has been installed whole."""
     prefix = cache_path("programs", name)
     if not (prefix / "complete").exists():
         return None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from llm_server.embedded.cache_folder import cache_path, making
+from llm_server.embedded.cache_folder import cache_path, creation_lock
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -20,7 +20,7 @@ def make_starter() -> None:
     from huggingface_hub import hf_hub_download
 
     path = starter_path()
-    with making(path):
+    with creation_lock(path):
         if not path.exists():
             print(f"Downloading the starter model, {REPOSITORY} (270 MB)", file=sys.stderr)
             shape, tokenizer, chat, weights = (

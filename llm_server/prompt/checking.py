@@ -1,10 +1,20 @@
-"""The last check of a reply that the engine was to hold to a constraint or to its own tools."""
+"""Verifies a finished reply against its constraint and its native tools."""
 
 from collections.abc import Iterator, Sequence
 
 from llm_server.constraints import verify, verify_arguments
 from llm_server.errors import GatewayError
-from llm_server.generation import Constraint, Event, Finish, Text, Tool, ToolCallPart, Toolset, collect
+from llm_server.generation import (
+    CUT_SHORT,
+    Constraint,
+    Event,
+    Finish,
+    Text,
+    Tool,
+    ToolCallPart,
+    Toolset,
+    collect,
+)
 
 
 def checked(
@@ -24,7 +34,7 @@ def checked(
                     502, "tool_choice_violated", "The model called a tool that 'tool_choice' bars."
                 )
             parts.append(event)
-        elif isinstance(event, Finish) and event.reason != "length":
+        elif isinstance(event, Finish) and event.reason not in CUT_SHORT:
             if parts:
                 _check_strict(parts, toolset.tools if toolset else ())
                 event = Finish("tool_calls", choice=event.choice)
@@ -37,7 +47,7 @@ def checked(
 
 
 def _check_strict(parts: list[ToolCallPart], tools: Sequence[Tool]) -> None:
-    """Other tools' arguments pass as they are: agents tell the model what was wrong, and it tries again."""
+    """Check strict tools only. For others, an agent reports bad arguments and the model tries again."""
     if strict := {tool.name: tool for tool in tools if tool.strict}:
         for call in collect(parts).choices[0].tool_calls:
             if call.name in strict:

@@ -1,13 +1,14 @@
 """Token counts that need no engine: an upper bound from bytes, and an estimate from tiktoken."""
 
 import logging
+import math
 import string
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from llm_server.generation import Call
-from llm_server.pacing import give_way
+from llm_server.runtime.pacing import yield_to_loop
 
 if TYPE_CHECKING:
     from tiktoken import Encoding
@@ -15,9 +16,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 IMAGE_TOKENS = 768  # no engine counts images beforehand; models spend from 64 to a few thousand on one
+AUDIO_TOKENS_PER_SECOND = 10  # what audio counts as in limits, fair order and usage
 MESSAGE_TOKENS = 5  # what a template usually puts around a message or a tool call
-_MOST_MESSAGE_TOKENS = 16
-_MOST_TOOL_TOKENS = 400  # a template's own instructions on calling tools
+_MAX_MESSAGE_TOKENS = 16
+_MAX_TOOL_TOKENS = 400  # a template's own instructions on calling tools
 _PIECE = 4096  # tiktoken is quadratic in an unbroken run of characters
 _SAMPLED_PIECES = 256
 _WORDS = (string.ascii_letters + " ").encode()
@@ -40,7 +42,7 @@ class Tokenizer:
             log.info("tiktoken did not load (%s), so cuts are planned from bytes", type(error).__name__)
 
     def count(self, text: str) -> int:
-        """Past a million characters it counts even samples, so that no text takes long."""
+        """Past a million characters, extrapolates from evenly spaced samples, so that no text takes long."""
         if len(text) <= _PIECE:
             return self._count_piece(text)
         tokens = sampled = 0
@@ -49,7 +51,7 @@ class Tokenizer:
             tokens += self._count_piece(piece)
             sampled += len(piece)
             if self._encoding and sampled % (8 * _PIECE) == 0:
-                give_way()
+                yield_to_loop()
         return tokens * len(text) // sampled
 
     def estimate_call(self, call: Call) -> int:
@@ -69,7 +71,9 @@ class Tokenizer:
 
 
 def contents(call: Call) -> tuple[list[str], int, int]:
-    """All the text of a call, how many frames a template puts around it, and how many images it has."""
+    """A call's texts, its frames (the markup around a message or tool call), and its count of images."""
+    if call.infill:
+        return [*call.infill.texts, str(call.prompt)], 1 + len(call.infill.files), 0
     if not call.messages:
         return [call.prompt] if isinstance(call.prompt, str) else [], 0, 0
     texts: list[str] = []
@@ -88,7 +92,13 @@ def contents(call: Call) -> tuple[list[str], int, int]:
     if call.toolset:
         texts.append(msgspec.json.encode(call.toolset.tools).decode())
         frames += 4 * len(call.toolset.tools)
+    if call.template_kwargs:  # the template may write any of them
+        texts.append(msgspec.json.encode(call.template_kwargs).decode())
     return texts, frames, images
+
+
+def audio_tokens(seconds: float) -> int:
+    return AUDIO_TOKENS_PER_SECOND * max(1, math.ceil(seconds))
 
 
 def byte_length(text: str) -> int:
@@ -96,14 +106,14 @@ def byte_length(text: str) -> int:
 
 
 def bounds(call: Call, template_tokens: int = 0) -> tuple[int, int]:
-    """A rough count, and one that the engine's cannot pass, since no token is shorter than a byte."""
+    """A rough token count and an upper bound, which holds because no token is shorter than a byte."""
     if isinstance(call.prompt, tuple):
         return len(call.prompt), len(call.prompt)
-    if not call.messages:
+    if not (call.messages or call.infill):
         size = byte_length(call.prompt)
         return size // 4 + 1, size + 3  # begin and end of text, and a leading space
     texts, frames, images = contents(call)
     size = sum(map(byte_length, texts))
     added = template_tokens + images * IMAGE_TOKENS
-    most = size + added + (frames + 1) * _MOST_MESSAGE_TOKENS + (_MOST_TOOL_TOKENS if call.toolset else 0)
+    most = size + added + (frames + 1) * _MAX_MESSAGE_TOKENS + (_MAX_TOOL_TOKENS if call.toolset else 0)
     return size // 4 + added + frames * MESSAGE_TOKENS, most

@@ -26,5 +26,5 @@ def write(messages: Sequence[Message], *, continues: bool = False) -> str:
 
 
 def is_begun(prompt: Prompt) -> bool:
-    """Whether the prompt holds the start of its reply. No escaped text ends in a marker."""
+    """Whether the prompt prefills its reply. Escaping ensures that no user's text ends in a marker."""
     return isinstance(prompt, str) and f"\n\n{CLOSING}" in prompt and not prompt.endswith(CLOSING)

@@ -10,7 +10,7 @@ def normalise(messages: Sequence[Message], cache: CacheConfig) -> Sequence[Messa
     if cache.drop_assistant_history:
         messages = _without_assistant_history(messages)
     if cache.drop_adjacent_duplicates:
-        # Two equal calls were both made, and each needs its result.
+        # Keep duplicate tool calls and results: both calls were made, and each needs its result.
         messages = [
             message
             for index, message in enumerate(messages)

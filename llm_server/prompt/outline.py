@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from llm_server.generation import Message
-from llm_server.pacing import give_way
 from llm_server.prompt.counting import IMAGE_TOKENS, MESSAGE_TOKENS, byte_length
+from llm_server.runtime.pacing import yield_to_loop
 
-_BATCH = 4096  # messages read between two chances for other greenlets to run
+_MESSAGES_PER_YIELD = 4096  # read before other greenlets get to run
 
 
 def weigh(message: Message) -> int:
@@ -73,10 +73,10 @@ class Outline:
         callers: dict[str, int] = {}
         total = turn_began = last_caller = 0
         previous = "user"
-        steps: list[int] = []  # of the turn being read, until it proves long
+        steps: list[int] = []  # cuts inside the current turn, used only if it proves long
         for index, message in enumerate(self._messages):
-            if index % _BATCH == _BATCH - 1:
-                give_way()
+            if index % _MESSAGES_PER_YIELD == _MESSAGES_PER_YIELD - 1:
+                yield_to_loop()
             role = message.role
             if role == "system":
                 self._systems.append(index)

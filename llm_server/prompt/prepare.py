@@ -7,15 +7,20 @@ from msgspec import Struct
 
 from llm_server.config import CacheConfig, ModelConfig
 from llm_server.generation import Call, EngineInfo, Message, Request, Work
-from llm_server.prompt.counting import Tokenizer, byte_length
-from llm_server.prompt.meter import HOPELESS, Meter, Size, too_long
+from llm_server.prompt.counting import Tokenizer, audio_tokens, byte_length
+from llm_server.prompt.history import count_sent, with_whole_calls, without_past_images
+from llm_server.prompt.infill import with_infill_written
+from llm_server.prompt.meter import OVERSIZE_FACTOR, Meter, Size, too_long
 from llm_server.prompt.normalising import normalise
 from llm_server.prompt.outline import Outline, weigh
 from llm_server.prompt.rendering import Renderer, engine_stops
+from llm_server.prompt.reranking import rerank_calls
 from llm_server.prompt.target import Target, target_of
 from llm_server.prompt.trimming import Trimmed, trim
+from llm_server.runtime.pacing import yield_to_loop
 
 _USUAL_REPLY = 8192  # the most room that is kept for a reply of no stated length
+_TOKENS_PER_YIELD = 50_000  # of raw prompts, measured before other greenlets get to run
 
 
 class Prepared(Struct, frozen=True):
@@ -23,6 +28,8 @@ class Prepared(Struct, frozen=True):
     trimmed: int  # messages dropped
     prompt_tokens: int  # of all calls; an estimate where no count was needed
     max_tokens: int  # the most that one choice can write
+    kept: Sequence[Message] = ()  # the prompt's messages: the request's own objects, unless repaired
+    counted: bool = False  # a conversation's prompt_tokens is the engine's own count
 
 
 def prepare(
@@ -34,27 +41,49 @@ def prepare(
     max_output: int | None,
     count: Callable[[Call], int] | None,
     tokenizer: Tokenizer,
-    squeeze: int = 0,
+    overflow_retries: int = 0,
 ) -> Prepared:
-    """`max_output` is the tier's ceiling, and `squeeze` how often the engine has answered "too long"."""
+    """`max_output` is the tier's ceiling. `overflow_retries` counts the engine's answers of "too long"."""
     target = target_of(model, engines)
-    meter = Meter(target, count, tokenizer, squeeze)
+    meter = Meter(target, count, tokenizer, overflow_retries)
     wanted = min(filter(None, (request.max_tokens, model.max_output_tokens, max_output)), default=None)
     # A reply that must have a form, or must call a tool, ends when it is whole.
     formal = request.constraint or (request.toolset and request.toolset.choice == "required")
-    stop = () if formal else request.stop
+    # An echo is not searched for stop strings, so its engine alone applies them.
+    stop = () if formal or request.echo else request.stop
+    if request.infill:
+        if request.infill.files and not wanted:  # llama-server gives the files only what the limit leaves
+            wanted = target.context // 8
+        request, escapes = with_infill_written(request, request.infill, target, tokenizer, wanted or 0)
+        raw = _prepare_raw(request, target, meter, wanted, stop)
+        return msgspec.structs.replace(raw, work=msgspec.structs.replace(raw.work, escapes=escapes))
     if not request.messages:
+        if request.audio:
+            work = Work((Call(sampling=request.sampling),), "transcribe", audio=request.audio)
+            return Prepared(work, 0, audio_tokens(request.audio.seconds), 0)
+        if request.task == "rerank":
+            query, calls, tokens = rerank_calls(request, target, meter)
+            return Prepared(Work(calls, "rerank", query=query), 0, tokens, 0)
         return _prepare_raw(request, target, meter, wanted, stop)
-    messages = normalise(request.messages, cache)
+    messages = _conversation(request, cache, target)
     fixed = (byte_length(target.system_prompt) + _tool_bytes(request)) // 4
-    if fixed > HOPELESS * target.context:
+    if fixed > OVERSIZE_FACTOR * target.context:
         raise too_long("the system prompt and tools take", Size(fixed, fixed, fixed), target.context, "tools")
     render = Renderer(request, target)
     may_trim = model.overflow == "trim" and not request.keep_all
     fitted = _fit(messages, fixed, render, meter, target, wanted, may_trim)
     call, most = _with_limit(fitted.call, fitted.size, target, wanted)
-    work = Work((call,), n=request.n, instruct=target.instruct, described_tools=render.described, stop=stop)
-    return Prepared(work, len(messages) - fitted.kept, fitted.size.tokens, most)
+    work = Work(
+        (call,),
+        n=request.n,
+        instruct=target.instruct,
+        described_tools=render.described,
+        stop=stop,
+        escapes=render.escapes(call),
+        keeps_think_tags=model.think_tags == "text",
+    )
+    trimmed = count_sent(messages) - count_sent(fitted.kept) if len(fitted.kept) < len(messages) else 0
+    return Prepared(work, trimmed, fitted.size.tokens, most, tuple(fitted.kept), fitted.size.exact)
 
 
 def whole_call(
@@ -62,8 +91,18 @@ def whole_call(
 ) -> Call:
     """The request's first call, never trimmed, and with no token limit."""
     if not request.messages:
-        return _raw_call(request, 0)
-    return Renderer(request, target_of(model, engines))(normalise(request.messages, cache))
+        return _first_raw_call(request)
+    target = target_of(model, engines)
+    return Renderer(request, target)(_conversation(request, cache, target))
+
+
+def _conversation(request: Request, cache: CacheConfig, target: Target) -> Sequence[Message]:
+    """The request's messages, with their history made fit for the target."""
+    messages = normalise(request.messages, cache)
+    if not target.sees_images:
+        messages = without_past_images(messages)
+    # Calls that are written into the prompt as text need no repair.
+    return with_whole_calls(messages) if target.native_tools else messages
 
 
 def _fit(
@@ -79,18 +118,18 @@ def _fit(
     budget = context - max(min(wanted or _USUAL_REPLY, context // 4), 1)
     if len(messages) < context // 8 and fixed + sum(map(weigh, messages)) <= context // 3:
         call = render(messages)
-        size = meter.glance(call)
+        size = meter.byte_bounds(call)
         if size.most <= budget and _needs_no_count(size, target, wanted):
-            return Trimmed(call, len(messages), size)
+            return Trimmed(call, messages, size)
     outline = Outline(messages, fixed + target.template_tokens, context)
     weight = outline.weight(outline.last if may_trim else 0)
     size = Size(weight, weight, weight)
-    if weight <= HOPELESS * context:
+    if weight <= OVERSIZE_FACTOR * context:
         if may_trim:
             fitted = trim(outline, render, meter, context, budget)
         else:
             call = render(messages)
-            fitted = Trimmed(call, len(messages), meter.measure(call))
+            fitted = Trimmed(call, messages, meter.measure(call))
         if fitted.size.least < context:
             return fitted
         size = fitted.size
@@ -109,10 +148,14 @@ def _prepare_raw(
 ) -> Prepared:
     embedding, context = request.task == "embed", target.context
     calls, tokens, longest = [], 0, 0
-    for index in range(len(request.prompts)):
-        call = _raw_call(request, index)
-        size = meter.glance(call)
-        if size.tokens > HOPELESS * context:
+    next_yield = _TOKENS_PER_YIELD
+    for index, prompt in enumerate(request.prompts):
+        if tokens > next_yield:
+            yield_to_loop()
+            next_yield = tokens + _TOKENS_PER_YIELD
+        call = Call(prompt=prompt) if index else _first_raw_call(request)
+        size = meter.byte_bounds(call)
+        if size.tokens > OVERSIZE_FACTOR * context:
             size = Size(size.tokens, size.tokens, size.tokens, size.exact)
         elif not size.exact and (
             size.most >= context or not (embedding or _needs_no_count(size, target, wanted))
@@ -130,9 +173,11 @@ def _prepare_raw(
     return Prepared(Work(tuple(calls), request.task, request.n, stop=stop), 0, tokens, longest)
 
 
-def _raw_call(request: Request, index: int) -> Call:
+def _first_raw_call(request: Request) -> Call:
     return Call(
-        prompt=request.prompts[index],
+        prompt=request.prompts[0],
+        infill=request.infill,
+        echo=request.echo,
         stop=engine_stops(request, in_instruct=False),
         sampling=request.sampling,
         logprobs=request.logprobs,

@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 
+import msgspec
+
 from llm_server.errors import GatewayError, unsupported
-from llm_server.generation import Call, Image, Message, Request
+from llm_server.generation import Call, Escapes, Image, Message, Request
 from llm_server.prompt import instruct
+from llm_server.prompt.counting import contents
+from llm_server.prompt.escaping import BREAK
 from llm_server.prompt.target import Target
-from llm_server.prompt.tools import call_constraint, describe_tools, flatten, with_description
+from llm_server.prompt.tools import call_constraint, describe_tools, escape_markers, flatten, with_description
 from llm_server.prompt.turns import runs_merged
 
 
 class Renderer:
-    """Holds what is the same however many of the request's messages are kept."""
+    """Renders any selection of a request's messages. Tools and stop strings are prepared only once."""
 
     def __init__(self, request: Request, target: Target) -> None:
         if target.lacks_template:
@@ -28,7 +32,7 @@ class Renderer:
         self._description = ""
         self._native = self.described = None
         toolset = request.toolset
-        # No engine holds a reply to a form and to its own tool calls at once; a described call can.
+        # No engine combines a constraint with native tools, so then the tools are described in the prompt.
         self._plain = not target.native_tools or bool(
             toolset and toolset.choice != "none" and request.constraint
         )
@@ -38,12 +42,20 @@ class Renderer:
             self.described = toolset
             self._description = describe_tools(target.escaper.toolset(toolset))
             self._constraint = call_constraint(toolset, request.constraint)
-        self._stop = engine_stops(request, target.instruct)
+        # The engine would find a stop string's zero-width space in a break, which the client never gets.
+        self._stop = tuple([stop for stop in engine_stops(request, target.instruct) if BREAK not in stop])
+        self._template_kwargs = request.template_kwargs and msgspec.json.decode(
+            target.escaper.json(msgspec.json.encode(request.template_kwargs).decode())
+        )
 
     def __call__(self, messages: Sequence[Message]) -> Call:
         target, request = self._target, self._request
-        messages = target.escaper.messages(messages)
-        # Chat pages send the empty place of the reply along, and llama.cpp then writes its role as text.
+        if request.document_cache:  # The first message is its documents, whose framing began their escaping.
+            documents = Message.of("system", target.escaper.markers(messages[0].text))
+            messages = [documents, *target.escaper.messages(messages[1:])]
+        else:
+            messages = target.escaper.messages(messages)
+        # Drop the empty assistant message that chat UIs append: llama.cpp would write its role as text.
         while len(messages) > 1 and _is_blank_reply(messages[-1]):
             messages.pop()
         if self._plain and (self.described or any(m.tool_calls or m.role == "tool" for m in messages)):
@@ -52,7 +64,7 @@ class Renderer:
         if self._description:
             messages = with_description(messages, self._description)
         if target.system_prompt:
-            messages.insert(0, Message.of("system", target.system_prompt))
+            messages.insert(0, Message.of("system", target.escaper.own_breaks(target.system_prompt)))
         if target.instruct and any(isinstance(part, Image) for m in messages for part in m.parts):
             raise unsupported("messages", "this model's prompts are plain text, which cannot hold an image")
         return Call(
@@ -64,11 +76,21 @@ class Renderer:
             constraint=self._constraint,
             toolset=self._native,
             reasoning_effort=request.reasoning_effort,
+            template_kwargs=self._template_kwargs,
+            continues=request.continues and not target.instruct and messages[-1].role == "assistant",
         )
+
+    def escapes(self, call: Call) -> Escapes | None:
+        """What has to be taken out of the reply to a call that this renderer made."""
+        texts = contents(call)[0]
+        if call.toolset and call.toolset.choice == "required":
+            # An adapter whose engine cannot require a call describes the tools itself, with these breaks.
+            texts = list(map(escape_markers, texts))
+        return self._target.escaper.found_in(texts)
 
 
 def engine_stops(request: Request, in_instruct: bool) -> tuple[str, ...]:
-    """An engine would stop inside a tool call or a constrained reply too, so then it gets none."""
+    """The engine's stop strings: none with tools or a constraint, since it would stop inside them too."""
     if request.constraint or (request.toolset and request.toolset.choice != "none"):
         return ()
     return request.stop + instruct.ENGINE_STOPS if in_instruct else request.stop

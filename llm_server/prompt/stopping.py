@@ -6,7 +6,7 @@ from llm_server.generation import Event, Finish, Text
 from llm_server.prompt.instruct import MARKERS
 
 
-class _Held:
+class TextBuffer:
     """Text that is not yet known to belong to the reply, with the chunks that it came in."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ def until_stop(events: Iterator[Event], stops: Sequence[str]) -> Iterator[Event]
     """Pass on the reply up to the first stop string, and then a Finish that names it, and no more."""
     stops = [stop for stop in stops if stop]
     firsts = {stop[0] for stop in stops}
-    held = _Held()
+    held = TextBuffer()
     for event in events:
         if not isinstance(event, Text):
             yield from held.take_all()
@@ -70,10 +70,10 @@ def until_stop(events: Iterator[Event], stops: Sequence[str]) -> Iterator[Event]
                 yield from held.take(at) if at else ()
                 yield Finish("stop", stop, event.choice)
                 return
-            yield from held.take(_undecided_from(held.text, stops), whole_tokens=True)
+            yield from held.take(undecided_from(held.text, stops), whole_tokens=True)
 
 
-def _undecided_from(text: str, stops: Sequence[str]) -> int:
+def undecided_from(text: str, stops: Sequence[str]) -> int:
     """Where the longest ending of `text` starts that could still grow into a stop string."""
     earliest = len(text)
     for stop in stops:
@@ -87,7 +87,7 @@ def _undecided_from(text: str, stops: Sequence[str]) -> int:
 
 def without_opening_marker(events: Iterator[Event]) -> Iterator[Event]:
     """Remove the white space and role markers with which a model opens an instruct reply."""
-    held = _Held()
+    held = TextBuffer()
     for event in events:
         if not isinstance(event, Text):
             yield from held.take_all()
@@ -106,7 +106,7 @@ def without_opening_marker(events: Iterator[Event]) -> Iterator[Event]:
 
 def without_trailing_space(events: Iterator[Event]) -> Iterator[Event]:
     """Remove the white space that ends an instruct reply: it belongs to the turn that would have followed."""
-    held = _Held()
+    held = TextBuffer()
     for event in events:
         if not isinstance(event, Text):
             if isinstance(event, Finish) and event.reason == "stop":
@@ -118,5 +118,5 @@ def without_trailing_space(events: Iterator[Event]) -> Iterator[Event]:
             yield event
         else:
             held.add(event)
-            if spoken := len(event.text.rstrip()):
-                yield from held.take(len(held.text) - len(event.text) + spoken, whole_tokens=True)
+            if visible := len(event.text.rstrip()):
+                yield from held.take(len(held.text) - len(event.text) + visible, whole_tokens=True)

@@ -1,4 +1,4 @@
-"""What a prompt is written for: a model's settings, and what all of its engines have in common."""
+"""A prompt's target: a model's settings, and the capabilities that all of its engines share."""
 
 import functools
 from collections.abc import Sequence
@@ -18,9 +18,12 @@ class Target(Struct, frozen=True):
     instruct: bool
     lacks_template: bool  # the operator asked for the chat template, and an engine has none
     native_tools: bool
+    sees_images: bool  # on some engine: a request with images waits for that one
     template_tokens: int
     system_prompt: str
     escaper: Escaper
+    control_tokens: frozenset[str]
+    infills: bool
 
 
 @functools.lru_cache(maxsize=256)
@@ -28,7 +31,7 @@ def _escaper(control_tokens: frozenset[str]) -> Escaper:
     return Escaper(control_tokens)
 
 
-class _Same:
+class _IdentityKey:
     """A cache key that compares by identity: hashing thousands of control tokens costs more than a prompt."""
 
     __slots__ = ("engines", "ids", "model")
@@ -41,15 +44,15 @@ class _Same:
         return hash(self.ids)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.ids == other.ids
+        return isinstance(other, _IdentityKey) and self.ids == other.ids
 
 
 def target_of(model: ModelConfig, engines: Sequence[EngineInfo]) -> Target:
-    return _target(_Same(model, engines))
+    return _target(_IdentityKey(model, engines))
 
 
-@functools.lru_cache(maxsize=32)
-def _target(key: _Same) -> Target:
+@functools.lru_cache(maxsize=1024)
+def _target(key: _IdentityKey) -> Target:
     model, engines = key.model, key.engines
     if not engines:
         raise GatewayError(503, "engine_unavailable", "No engine of this model has answered yet.")
@@ -65,7 +68,10 @@ def _target(key: _Same) -> Target:
         instruct=instruct,
         lacks_template=model.prompt_format == "chat_template" and not templates,
         native_tools=not instruct and all(engine.has_tools for engine in engines),
+        sees_images=not instruct and any(engine.has_images for engine in engines),
         template_tokens=max(engine.template_tokens for engine in engines),
         system_prompt=model.system_prompt,
         escaper=_escaper(control_tokens),
+        control_tokens=control_tokens,
+        infills=all(engine.infills for engine in engines),
     )

@@ -16,7 +16,11 @@ from llm_server.prompt.turns import joined, merged
 _RESULT = "tool_response"
 # Without this a small model makes the same call again.
 _AFTER_RESULTS = f'\nIf that is enough, reply {{"{ANSWER}": ...}}'
-_MARKERS = re.compile(rf'<(?=/?\s{{0,8}}{_RESULT})|"(?={CALLS}"\s{{0,8}}:\s{{0,8}}\[)', re.IGNORECASE)
+_KEY_START, _KEY_END = CALLS.split("_")
+# The key is broken at its underscore: after a quotation mark, a break would look like a string's own start.
+_MARKERS = re.compile(
+    rf'<(?=/?\s{{0,8}}{_RESULT})|"{_KEY_START}_(?={_KEY_END}"\s{{0,8}}:\s{{0,8}}\[)', re.IGNORECASE
+)
 
 
 def describe_tools(toolset: Toolset) -> str:
@@ -30,7 +34,7 @@ def describe_tools(toolset: Toolset) -> str:
     return "\n".join(
         [
             "You have these tools:",
-            *map(_defused, tools),
+            *map(escape_markers, tools),
             f'To call tools, reply {{"{CALLS}": [{{"name": ..., "arguments": {{...}}}}]}}',
             f"Otherwise reply in JSON with the key {ANSWER}.",
         ]
@@ -38,7 +42,7 @@ def describe_tools(toolset: Toolset) -> str:
 
 
 def with_description(messages: Sequence[Message], description: str) -> list[Message]:
-    """It ends the leading system text, so that all before it stays a prefix when the tools change."""
+    """Append the tools' description to the leading system text, so a change of tools keeps that prefix."""
     leading = list(itertools.takewhile(lambda message: message.role == "system", messages))
     last = merged([*leading[-1:], Message.of("system", description)])
     return [*leading[:-1], last, *messages[len(leading) :]]
@@ -47,15 +51,15 @@ def with_description(messages: Sequence[Message], description: str) -> list[Mess
 def flatten(messages: Sequence[Message], *, remind: bool = True) -> tuple[Message, ...]:
     """Calls become the text that the model wrote for them, and each run of results one user turn.
 
-    `remind` follows results with how to answer, so it is for prompts that describe tools.
+    `remind` adds a hint on how to answer after the results. Set it if the prompt describes tools.
     """
     flat: list[Message] = []
     names: dict[str, str] = {}
     results: list[str | Image] = []
     for index, message in enumerate(messages):
-        parts = [_defused(part) if isinstance(part, str) else part for part in message.parts]
+        parts = [escape_markers(part) if isinstance(part, str) else part for part in message.parts]
         if message.role == "tool":
-            name = _defused(_json(names.get(message.tool_call_id, message.name)))
+            name = escape_markers(_json(names.get(message.tool_call_id, message.name)))
             results += ["\n" * bool(results), f"<{_RESULT} name={name}>\n", *parts, f"\n</{_RESULT}>"]
             if index + 1 == len(messages) or messages[index + 1].role != "tool":
                 flat.append(Message("user", joined([*results, _AFTER_RESULTS * remind])))
@@ -84,10 +88,10 @@ def _written(call: ToolCall) -> str:
     try:
         msgspec.json.decode(arguments, type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError):
-        arguments = _json(arguments)  # as it stands, it could close this call and open another
-    return _defused(f'{{"name": {_json(call.name)}, "arguments": {arguments}}}')
+        arguments = _json(arguments)  # quote invalid JSON, which could close this call and open another
+    return escape_markers(f'{{"name": {_json(call.name)}, "arguments": {arguments}}}')
 
 
-def _defused(text: str) -> str:
+def escape_markers(text: str) -> str:
     """Breaks the markers of calls and results with a zero-width space, so that they stay text."""
     return _MARKERS.sub("\\g<0>\u200b", text)

@@ -1,4 +1,4 @@
-"""Reads calls or an answer out of the envelope as it streams. Its validity is checked at its end."""
+"""Streams tool calls or an answer out of the envelope (see constraints/envelope.py), then verifies it."""
 
 import json
 import re
@@ -7,7 +7,17 @@ from collections.abc import Iterator
 from llm_server.constraints import verify
 from llm_server.constraints.envelope import ANSWER, CALLS, answer_kind
 from llm_server.errors import GatewayError
-from llm_server.generation import Constraint, Event, Finish, Logprob, Text, ToolCallPart, compact, new_id
+from llm_server.generation import (
+    CUT_SHORT,
+    Constraint,
+    Event,
+    Finish,
+    Logprob,
+    Text,
+    ToolCallPart,
+    compact,
+    new_id,
+)
 
 # Whole characters only: an escape, or a surrogate pair, that is still arriving waits for the next piece.
 _IN_STRING = re.compile(
@@ -25,7 +35,7 @@ def read_envelope(events: Iterator[Event], constraint: Constraint) -> Iterator[E
         if isinstance(event, Text):
             pieces.append(event.text)
             yield from reader.feed(event)
-        elif isinstance(event, Finish) and event.reason != "length":
+        elif isinstance(event, Finish) and event.reason not in CUT_SHORT:
             verify(constraint, "".join(pieces))
             yield Finish("tool_calls", choice=event.choice) if reader.calls else event
         else:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from llm_server.generation import Call, Message
-from llm_server.prompt.meter import HOPELESS, Meter, Size
+from llm_server.prompt.meter import OVERSIZE_FACTOR, Meter, Size
 from llm_server.prompt.outline import Outline
 
 _STEP = 0.3  # of the context
@@ -20,7 +20,7 @@ _CAUTION = (1, 1, 0.8, 0.5)  # the share of the budget that each count aims at, 
 
 class Trimmed(Struct, frozen=True):
     call: Call
-    kept: int
+    kept: Sequence[Message]
     size: Size
 
 
@@ -38,11 +38,11 @@ def trim(
 
     def attempt(cut: int) -> Trimmed:
         if cut not in tried:
-            tried[cut] = Trimmed(call_at(cut), len(outline.keep(cut)), meter.measure(call_at(cut)))
+            tried[cut] = Trimmed(call_at(cut), outline.keep(cut), meter.measure(call_at(cut)))
         return tried[cut]
 
     # Cuts below `lowest` are too long, and `fitting` is the lowest that is known to fit.
-    lowest = _first_within(outline, HOPELESS * context, 0)
+    lowest = _first_within(outline, OVERSIZE_FACTOR * context, 0)
     fitting: int | None = None
     density = 1.0  # tokens for each unit of weight
     step = _step(outline, density, context, budget)

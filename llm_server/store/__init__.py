@@ -1,1 +1,1 @@
-"""All that touches Redis, one noun a module."""
+"""The connection to Redis, the loading of Lua scripts, and the names of keys."""

@@ -15,10 +15,12 @@ from wsgiref.types import WSGIApplication
 
 import msgspec
 
+from llm_server.api.context import ENVIRON_KEY, RequestContext
 from llm_server.api.failures import openai_shape
 from llm_server.errors import GatewayError, kind_and_place
-from llm_server.sockets import send_all
-from llm_server.web.requests import Reader, Request
+from llm_server.runtime.sockets import send_all
+from llm_server.scheduler.failures import CLIENT_LEFT
+from llm_server.web.requests import HttpRequest, RequestReader
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +38,10 @@ class Connections:
 
     def serve(self, client: socket.socket, address: tuple[Any, ...]) -> None:
         environ = self._environ | {"REMOTE_ADDR": address[0], "gunicorn.socket": client}
-        with closing(Reader(client, environ)) as reader, suppress(OSError):
+        with closing(RequestReader(client, environ)) as reader, suppress(OSError):
             try:
                 while self._answer(request := reader.next(), client):
-                    del request  # an idle connection keeps nothing
+                    del request  # free the request's memory while the connection is idle
                 if request.ended:
                     return
             except GatewayError as error:
@@ -50,7 +52,7 @@ class Connections:
                 send_all(client, _head(status, headers, "Connection: close") + body)
             reader.linger()
 
-    def _answer(self, request: Request, client: socket.socket) -> bool:
+    def _answer(self, request: HttpRequest, client: socket.socket) -> bool:
         """Returns whether the connection can take another request."""
         self.answering += 1
         try:
@@ -59,12 +61,13 @@ class Connections:
             raise
         except Exception as error:
             log.error("%s", kind_and_place(error))
-            return False  # the connection ends short, so nobody takes the answer for a whole one
+            return False  # close early, so that the client sees an incomplete response
         finally:
             self.answering -= 1
-            request.environ.pop("wsgi.input")  # a cycle
+            request.environ.pop("wsgi.input")  # break the reference cycle
+            request.unread.clear()
 
-    def _run_app(self, request: Request, client: socket.socket) -> bool:
+    def _run_app(self, request: HttpRequest, client: socket.socket) -> bool:
         started: list[Any] = []
         environ = request.environ
         body = self._app(environ, lambda *response: started.extend(response))  # type: ignore[arg-type]
@@ -75,23 +78,32 @@ class Connections:
             else:
                 length = next((int(text) for name, text in headers if name.lower() == "content-length"), None)
             chunked = length is None and environ["SERVER_PROTOCOL"] == "HTTP/1.1"
-            # Whether a client that was never told to go on will send its body cannot be known.
-            keep = request.keep_alive and not (self.draining or request.awaits_leave)
+            # Close if a client still awaits "100 Continue": it may or may not send its body.
+            keep = request.keep_alive and not (self.draining or request.expects_continue)
             keep = keep and (chunked or length is not None)
             framing = "Connection: keep-alive" if keep else "Connection: close"
-            # The head leaves with the first of the body.
+            # Send the headers in one write with the first chunk of the body.
             head = _head(status, headers, f"{framing}\r\nTransfer-Encoding: chunked" if chunked else framing)
             sent = 0
             for data in body:
                 sent += len(data)
                 frame = b"%X\r\n%b\r\n" % (len(data), data) if chunked and data else data
-                send_all(client, head + frame)
+                _send_part(client, head + frame, environ)
                 head = b""
             send_all(client, head + b"0\r\n\r\n" if chunked else head)
             return keep and length in (None, sent)
         finally:
             if close := getattr(body, "close", None):
                 close()
+
+
+def _send_part(client: socket.socket, data: bytes, environ: dict[str, Any]) -> None:
+    try:
+        send_all(client, data)
+    except OSError:
+        ctx: RequestContext = environ[ENVIRON_KEY]
+        ctx.error = ctx.error or CLIENT_LEFT.error()  # or a reply that was cut off would be logged as a 200
+        raise
 
 
 def _head(status: str, headers: list[tuple[str, str]], framing: str) -> bytes:

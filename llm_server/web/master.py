@@ -15,9 +15,9 @@ from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
 from gunicorn.workers.base import Worker
 
-from llm_server import listener
 from llm_server.config import Config
 from llm_server.errors import SetupError
+from llm_server.runtime import listener
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def run(config: Config, reload: Callable[[], Config], bound: socket.socket) -> N
 
 
 class _Settings:
-    """Each good version of the settings, a line each, in a nameless file that forked processes share."""
+    """Passes reloaded settings to forked processes: one JSON line per version, in a shared temporary file."""
 
     def __init__(self, config: Config) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
@@ -39,8 +39,8 @@ class _Settings:
         self._file.write(msgspec.json.encode(config) + b"\n")
         self._file.flush()
 
-    def news(self) -> Config | None:
-        """The newest version, unless this process has already had it."""
+    def poll(self) -> Config | None:
+        """The newest settings, or None if this process has already read them."""
         fd = self._file.fileno()
         lines, newline, _ = os.pread(fd, os.fstat(fd).st_size - self._read, self._read).rpartition(b"\n")
         if not newline:
@@ -72,7 +72,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
         from llm_server.app import create_app
 
         try:
-            return create_app(self.settings.news())
+            return create_app(self.settings.poll())
         except SetupError as error:
             log.error("%s", error)
             raise SystemExit(Arbiter.APP_LOAD_ERROR) from None

@@ -10,7 +10,8 @@ from urllib.parse import unquote_to_bytes
 import httptools
 
 from llm_server.errors import GatewayError
-from llm_server.sockets import Watch
+from llm_server.runtime.pacing import before_pass_over, yield_to_loop
+from llm_server.runtime.sockets import Watch
 
 # Longer than proxies keep an idle connection (60 s), so that they never reuse one that we have just closed.
 KEEP_ALIVE_SECONDS = 75
@@ -18,19 +19,20 @@ LINGER_SECONDS = 10  # how long a client that has been refused may go on sending
 MAX_LINE_BYTES = 8190
 MAX_HEADERS = 100
 _MAX_HEAD_BYTES = (MAX_HEADERS + 1) * (MAX_LINE_BYTES + 2)
+_PARSE_BYTES = 2048  # parsed at once: as WSGI environments, pipelined requests take 50 times their size
 _BAD_URL = "the URL is malformed, or holds characters that must be percent-encoded"
 
 
-class Request:
-    """Its `wsgi.input` too. Reading raises OSError if the body stops short."""
+class HttpRequest:
+    """One request, which is also its own `wsgi.input`. Reading raises OSError if the body stops short."""
 
-    __slots__ = ("awaits_leave", "ended", "environ", "keep_alive", "reader", "unread")
+    __slots__ = ("ended", "environ", "expects_continue", "keep_alive", "reader", "unread")
 
-    def __init__(self, reader: "Reader", environ: dict[str, Any], keep_alive: bool) -> None:
+    def __init__(self, reader: "RequestReader", environ: dict[str, Any], keep_alive: bool) -> None:
         self.reader = reader
         self.environ = environ
         self.keep_alive = keep_alive
-        self.awaits_leave = "HTTP_EXPECT" in environ and environ["SERVER_PROTOCOL"] == "HTTP/1.1"
+        self.expects_continue = "HTTP_EXPECT" in environ and environ["SERVER_PROTOCOL"] == "HTTP/1.1"
         self.ended = False
         self.unread = bytearray()
         environ["wsgi.input"] = self
@@ -44,12 +46,13 @@ class Request:
                 self.keep_alive = False
                 raise
         size = len(unread) if size < 0 else size
+        before_pass_over(min(size, len(unread)))
         data = bytes(memoryview(unread)[:size])
         del unread[:size]
         return data
 
 
-class Reader:
+class RequestReader:
     """The methods named on_… are the parser's callbacks."""
 
     def __init__(self, client: socket.socket, environ: dict[str, Any]) -> None:
@@ -57,36 +60,39 @@ class Reader:
         self._environ = environ
         self._watch = Watch(client.fileno())
         self._parser = httptools.HttpRequestParser(self)
-        self._ready: deque[Request] = deque()
-        self._arriving: Request | None = None  # the one whose body is on the way
+        self._ready: deque[HttpRequest] = deque()
+        self._arriving: HttpRequest | None = None  # the one whose body is on the way
+        self._unparsed = b""  # received, and left until the requests before it are answered
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
         self._pending = 0  # bytes that the parser has had and not yet handed over
         self._error: GatewayError | None = None
 
-    def next(self) -> Request:
+    def next(self) -> HttpRequest:
         """Raises OSError if none comes, and GatewayError for one that is not valid."""
+        if self._ready or self._unparsed:
+            yield_to_loop()  # a pipelined request never waits for the socket, so let other connections in
         deadline = monotonic() + KEEP_ALIVE_SECONDS
         while not self._ready:
-            if self._arriving:  # it has had its answer
+            if self._arriving:  # already answered, so discard the rest of its body
                 self._arriving.unread.clear()
                 if self._error:
-                    self.linger()  # a second answer would pass for the next request's
+                    self.linger()  # an error response now would be taken for the next request's
             if self._error:
                 raise self._error
-            self._parse(self._receive(deadline))
+            self._advance(deadline)
         return self._ready.popleft()
 
-    def receive_body(self, request: Request) -> None:
+    def receive_body(self, request: HttpRequest) -> None:
         if self._error:
             raise ConnectionError(self._error.message)
-        if request.awaits_leave:
-            request.awaits_leave = False
+        if request.expects_continue:
+            request.expects_continue = False
             self._client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
-        self._parse(self._receive(monotonic() + (self._client.gettimeout() or KEEP_ALIVE_SECONDS)))
+        self._advance(monotonic() + (self._client.gettimeout() or KEEP_ALIVE_SECONDS))
 
     def linger(self) -> NoReturn:
-        """Closing with a request unread would reset the connection before the client has read its answer."""
+        """Discard input for a while: closing with unread data resets the connection, losing the response."""
         self._client.shutdown(socket.SHUT_WR)
         deadline = monotonic() + LINGER_SECONDS
         while True:
@@ -124,7 +130,7 @@ class Reader:
         if len(environ.get("CONTENT_LENGTH", "")) > 20:  # the parser takes any number of zeros; int does not
             raise _not_http("Content-Length is too long")
         self._pending = 0
-        self._arriving = Request(self, environ, parser.should_keep_alive())
+        self._arriving = HttpRequest(self, environ, parser.should_keep_alive())
         self._ready.append(self._arriving)
 
     def on_body(self, part: bytes) -> None:
@@ -134,8 +140,16 @@ class Reader:
 
     def on_message_complete(self) -> None:
         if request := self._arriving:
-            request.ended, request.awaits_leave = True, False
+            request.ended, request.expects_continue = True, False
             self._arriving, self._url, self._headers = None, b"", []
+
+    def _advance(self, deadline: float) -> None:
+        """Parse what has come, or else wait for more. Stop early once requests are waiting their turn."""
+        data, parsed = self._unparsed or self._receive(deadline), 0
+        while parsed < len(data) and len(self._ready) < 2:
+            self._parse(data[parsed : parsed + _PARSE_BYTES])
+            parsed += _PARSE_BYTES
+        self._unparsed = data[parsed:]
 
     def _receive(self, deadline: float) -> bytes:
         if monotonic() > deadline:
@@ -146,7 +160,7 @@ class Reader:
         return data
 
     def _parse(self, data: bytes) -> None:
-        """An error waits its turn, so that the requests before it get their answers."""
+        """Feed the parser. An error is stored for later, so that earlier requests are still answered."""
         self._pending += len(data)
         while not self._error:
             try:
@@ -163,7 +177,10 @@ class Reader:
             self._error = _too_many_headers()
 
     def _without_upgrade(self) -> bytes:
-        """Java's client offers HTTP/2 with every request, and the parser then skips the body. Start again."""
+        """The request's head without its Upgrade header, to be parsed again.
+
+        Java's client offers HTTP/2 with every request, and the parser then skips the body.
+        """
         parser = self._parser
         if (method := parser.get_method()) == b"CONNECT":
             self._error = _not_http("CONNECT is for proxies")
@@ -176,7 +193,7 @@ class Reader:
 
 @functools.lru_cache(maxsize=256)
 def _environ_key(name: bytes) -> str:
-    """Empty for a name with an underscore, which could pass for one that a proxy vouches for."""
+    """A header's WSGI key. Empty for a name with an underscore, which could spoof a proxy's header."""
     key = name.decode().upper().replace("-", "_")
     return "" if b"_" in name else key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{key}"
 

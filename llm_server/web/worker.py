@@ -14,22 +14,25 @@ from gevent.pool import Pool
 from gevent.server import StreamServer
 
 from llm_server.config import Config
-from llm_server.greenlets import settle_in
-from llm_server.pipeline import Pipeline
+from llm_server.pipeline.core import Pipeline
+from llm_server.runtime.greenlets import tune_gc
 from llm_server.store.connection import StoreError
 from llm_server.web.connection import Connections
 
 log = logging.getLogger(__name__)
 
 HANDOVER_SECONDS = 3
+_UNSENT_BYTES = 128 * 1024  # the most of a reply that waits in the kernel for a slow reader
 
 
 def work(worker: Any) -> None:
     """`worker` is gunicorn's, with the app loaded."""
-    settle_in()
+    tune_gc()
     pipeline: Pipeline = worker.wsgi.extensions["llm_server"]
     settings = pipeline.config.server
     bound = socket.socket(fileno=worker.sockets[0].sock.detach())
+    # By default a full socket becomes writable only after megabytes have left, so slow looks like silent.
+    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     connections = Connections(worker.wsgi, _environ(bound, settings.web_processes))
     server = StreamServer(bound, connections.serve, spawn=Pool(settings.max_connections))
     if settings.web_processes > 1:
@@ -75,7 +78,7 @@ def _serve(worker: Any, pipeline: Pipeline) -> None:
     pending = None
     while worker.alive and os.getppid() == worker.ppid:
         worker.notify()
-        if pending := worker.app.settings.news() or pending:
+        if pending := worker.app.settings.poll() or pending:
             try:
                 _await_workers(pipeline, pending)
                 pipeline.reload(pending)
@@ -89,12 +92,12 @@ def _serve(worker: Any, pipeline: Pipeline) -> None:
 
 
 def _await_workers(pipeline: Pipeline, config: Config) -> None:
-    """Workers reload at the same moment. Keep to the old backends until they have seen the new ones."""
+    """Wait briefly until the job workers, which reload at the same time, have seen any new backends."""
     new = config.backends.keys() - pipeline.config.backends.keys()
     deadline = time.monotonic() + HANDOVER_SECONDS
-    while new - pipeline.presence.engines.keys() and time.monotonic() < deadline:
+    while new - pipeline.heartbeat.engines.keys() and time.monotonic() < deadline:
         gevent.sleep(0.1)
-        pipeline.presence.beat()
+        pipeline.heartbeat.beat()
 
 
 def _finish_requests(worker: Any, connections: Connections, seconds: float) -> None:

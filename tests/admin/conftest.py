@@ -25,7 +25,15 @@ class Operator:
         return [(each["action"], each["target"]) for each in logged if each["account"] == self.name][::-1]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
+def browser():
+    from tests.support.browser import chromium  # most of these tests have no need of Playwright
+
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="session")
 def operator_of():
     return Operator
 

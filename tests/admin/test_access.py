@@ -7,9 +7,9 @@ import flask
 import pytest
 import requests
 
+from llm_server.accounts import sessions
+from llm_server.accounts.keys import digest
 from llm_server.admin.routes import blueprint
-from llm_server.store import sessions
-from llm_server.store.accounts import digest
 from tests.support.parts import redis_server, wait_until
 
 

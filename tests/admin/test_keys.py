@@ -5,8 +5,8 @@ import time
 import msgspec
 import pytest
 
-from llm_server.store.accounts import Account, KeyRecord
-from llm_server.store.ledger import Entry
+from llm_server.accounts.keys import Account, KeyRecord
+from llm_server.usage.ledger import LedgerEntry
 from tests.support.parts import wait_until
 
 
@@ -41,6 +41,8 @@ def test_key_is_created_changed_and_revoked_and_all_of_it_is_logged(gateway, adm
         ("PATCH", "accounts", {"name": "nobody", "tier": "default"}, 404, "name"),
         ("DELETE", "keys/tester", None, 404, None),
         ("DELETE", "queue/nothing", None, 404, None),
+        ("POST", "queue/cancel", {"account": ""}, 400, "account"),
+        ("POST", "queue/cancel", {}, 400, "account"),
         ("POST", "backends/nothing/drain", None, 404, None),
         ("GET", "keys?limit=100000", None, 400, "limit"),
         ("GET", "usage?from=yesterday", None, 400, "from"),
@@ -84,7 +86,7 @@ def test_ten_thousand_keys_are_paged_searched_and_exported(start_gateway, operat
             pipe.sadd(names.account_keys + name, f"key_{name}")
         pipe.execute()
     entries = [
-        Entry(f"req_{name}", now * 1000, name, "", "chat", 200, prompt_tokens=number)
+        LedgerEntry(f"req_{name}", now * 1000, name, "", "chat", 200, prompt_tokens=number)
         for number, name in enumerate(people)
     ]
     redis.rpush(names.ledger, *map(encode, entries))

@@ -27,6 +27,18 @@ def test_queue_shows_who_runs_and_waits_and_either_can_be_cancelled(gateway, adm
     assert "private" not in str([queue, admin.get("requests")])
 
 
+def test_slot_of_a_flooders_cancelled_job_goes_to_the_account_that_waits(gateway, admin):
+    gateway.engine.hold(after=1)
+    streams = [gateway.chat(stream=True) for _ in range(6)]
+    wait_until(lambda: gateway.engine.running == 2)
+    streams.append(gateway.chat("Another's", key=gateway.new_key(), stream=True))
+    assert admin.call("DELETE", f"queue/{admin.get('queue')['running'][0]['id']}").ok
+    wait_until(lambda: len(gateway.engine.requests) == 3)
+    assert "Another's" in gateway.engine.requests[2].prompt
+    for stream in streams:
+        stream.close()
+
+
 def test_drained_backend_gets_no_jobs_and_a_dead_one_shows_its_error(start_gateway, operator_of):
     gateway = start_gateway({"pace": 0.01}, {})
     admin, (first, second) = operator_of(gateway), gateway.engines
@@ -43,8 +55,8 @@ def test_drained_backend_gets_no_jobs_and_a_dead_one_shows_its_error(start_gatew
 
     admin.call("POST", f"backends/{other['id']}/resume")
     first.stop()
-    wait_until(lambda: admin.get("stats")["problems"] == [f"{one['url']} is down."])
-    assert admin.get("backends")["backends"][0]["error"]
+    (problem,) = wait_until(lambda: admin.get("stats")["problems"])
+    assert problem.startswith(f"{one['url']} is down: ") and admin.get("backends")["backends"][0]["cause"]
     assert gateway.chat().ok and len(second.requests) == 1
     assert admin.actions() == [("drain_backend", other["url"]), ("resume_backend", other["url"])]
 

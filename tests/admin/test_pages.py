@@ -2,10 +2,7 @@
 
 import csv
 import io
-import os
 import re
-import subprocess
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,40 +10,18 @@ import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.browser import chromium, sign_in, watched_page
+from llm_server.accounts.keys import Account
+from tests.support.browser import button, poll_now, sign_in, visit, watched_page
 from tests.support.gateway import sse_data
 from tests.support.parts import wait_until
 
-expect.set_options(timeout=30_000)
-TABS = ("Overview", "Backends", "Queue", "Keys", "Usage", "Caches", "Requests", "Playground", "Log")
 MARKUP = "<img src=x onerror=alert(1)><script>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture
 def page(browser, gateway):
     with watched_page(browser, gateway.url) as page:
         yield page
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
-
-
-def visit(page, tab):
-    page.get_by_role("link", name=tab, exact=True).click()
-    expect(page.get_by_role("heading", level=1)).to_have_text(tab)
-    expect(page.get_by_text("Loading…")).to_have_count(0)
-
-
-def poll_now(page):
-    """As when the tab comes back into view. That pages also poll by themselves is tested on the queue."""
-    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
 
 def known_load(gateway):
@@ -143,8 +118,9 @@ def test_key_is_made_and_revoked_by_keyboard_and_its_name_stays_text(page, gatew
         visit(page, tab)
         expect(page.get_by_role("cell").get_by_text(MARKUP).first).to_be_visible()
     page.get_by_role("link", name=MARKUP).press("Enter")
+    expect(button(page, "Show everybody")).to_be_visible()
     with page.expect_download() as download:
-        page.get_by_role("link", name="Export CSV").press("Enter")
+        button(page, "Export CSV").press("Enter")
     assert [row[1] for row in csv.reader(download.value.path().read_text().splitlines())] == [
         "account",
         MARKUP,
@@ -157,6 +133,64 @@ def test_key_is_made_and_revoked_by_keyboard_and_its_name_stays_text(page, gatew
     assert gateway.chat(key=secret).status_code == 401
 
 
+def test_team_is_made_filled_from_a_file_and_its_members_are_managed(page, gateway, admin):
+    def choose(text):
+        page.get_by_label("File").set_input_files(
+            {"name": "a.csv", "mimeType": "text/csv", "buffer": text.encode()}
+        )
+        button(page, "Check").click()
+
+    def confirm(verb):
+        button(page.get_by_role("dialog"), verb).click()
+        expect(page.get_by_role("dialog")).to_have_count(0)
+
+    team, name = f"<b>{admin.name}", f"=Zoë {admin.name}"
+    sign_in(page, admin.key, "teams")
+    button(page, "New team").click()
+    page.get_by_label("Name").fill(team)
+    page.get_by_label("Budget in tokens").fill("9000")
+    confirm("Create")
+    expect(page.get_by_role("row", name=team)).to_contain_text("9,000")
+
+    gateway.accounts.add(Account(f"new {admin.name}", state="pending"))
+    visit(page, "Keys")
+    button(page, "Import CSV").click()
+    choose(f"name;team\n{name};typo\n;{team}\n")
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text(re.compile("Row 2.*Row 3", re.S))
+    choose(f"name;team;expires\n{name};{team};1d\n")
+    button(page, "Import").click()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download the keys").click()
+    (row,) = csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines())
+    assert row["account"] == f"'{name}" and gateway.chat(key=row["key"]).ok
+    confirm("Done")
+    button(page, f"Approve new {admin.name}").first.click()
+    expect(page.get_by_text("waiting for approval")).to_have_count(0)
+
+    visit(page, "Teams")
+    page.get_by_role("row", name=team).get_by_role("link", name="1 account").click()
+    expect(page.get_by_role("heading", name="1 account", exact=True)).to_be_visible()
+    page.get_by_role("button", name="Extend").click()
+    confirm("Extend")
+    button(page, f"Edit {name}").click()
+    gateway.accounts.update(name, models=["chat"])  # by another operator, since this page loaded
+    page.get_by_label("E-mail address").fill("zoe@example.org")
+    confirm("Save")
+    button(page, f"Suspend {name}").click()
+    confirm("Suspend")
+    assert gateway.accounts.account(name) == Account(
+        name, models=("chat",), team=team, state="suspended", email="zoe@example.org"
+    )
+    page.get_by_role("link", name=team).click()
+    expect(page.get_by_role("heading", name="By account")).to_be_visible()
+    button(page, "Team").click()
+    expect(page.get_by_role("row", name=team).get_by_role("cell").nth(1)).to_have_text("1")
+    assert [action for action, _ in admin.actions()] == [
+        *("sign_in", "create_team", "import_accounts", "approve_account"),
+        *("extend_key", "change_account", "suspend_account"),
+    ]
+
+
 def test_queue_updates_by_itself_keeps_the_focus_and_cancels(page, gateway, admin):
     sign_in(page, admin.key, "queue")
     expect(page.get_by_text("Nothing is running.")).to_be_visible()
@@ -164,15 +198,55 @@ def test_queue_updates_by_itself_keeps_the_focus_and_cancels(page, gateway, admi
     with ThreadPoolExecutor(2) as pool:
         try:
             first = pool.submit(gateway.chat, "first")
-            button(page, "Cancel").focus()
+            cancel = page.get_by_role("button", name="Cancel req_")
+            cancel.focus()
             second = pool.submit(gateway.chat, "second")
-            expect(button(page, "Cancel")).to_have_count(2)
+            expect(cancel).to_have_count(2)
             page.keyboard.press("Enter")
             button(page, "Cancel request").click()
             assert first.result(30).status_code == 410
         finally:
             gateway.engine.release()
     assert second.result().status_code == 200
+
+
+def test_paused_and_spread_jobs_and_what_pausing_cost_are_shown(browser, start_gateway, operator_of):
+    def reply(seen):
+        return "Go" + " on" * 3000
+
+    gateway = start_gateway({"slots": 2, "pace": 0.02, "reply": reply})
+    admin, other = operator_of(gateway), gateway.new_key()
+
+    def metric(name):
+        return float(
+            re.search(rf"(?m)^llm_server_{name}\S* (.+)", gateway.get("/metrics", key=admin.key).text)[1]
+        )
+
+    with watched_page(browser, gateway.url) as page, ThreadPoolExecutor(2) as pool:
+        sign_in(page, admin.key, "queue")
+        body = {"model": "chat", "prompt": ["one", "two"], "max_tokens": 3000}
+        spread = pool.submit(gateway.post, "/v1/completions", body)
+        wait_until(lambda: gateway.engine.running == 2)
+        with gateway.chat(key=other, stream=True):
+            expect(page.get_by_role("heading", name="Paused")).to_be_visible()
+            expect(page.get_by_text("1 of 2 parts")).to_have_count(2)
+            assert (metric("queue_paused"), admin.get("queue")["paused_count"]) == (1, 1)
+            visit(page, "Overview")
+            expect(page.get_by_text("now, 1 of them paused")).to_be_visible()
+        wait_until(lambda: not admin.get("queue")["waiting"] and gateway.engine.running == 2)
+        wait_until(lambda: all(seen.written > 3 for seen in gateway.engine.requests))
+        part = next(job for job in admin.get("queue")["running"] if job["id"].endswith("-1"))
+        assert admin.call("DELETE", f"queue/{part['id']}").json() == {"cancelled": 1}
+        assert spread.result(30).status_code == 410
+        gateway.wait_idle()
+        pausing = admin.get("stats")["totals"]["pausing"]
+        assert pausing["requests"] >= 1 and pausing["paused_seconds"] > 0
+        assert (metric("pauses_total"), metric("queue_paused")) == (pausing["pauses"], 0)
+        assert metric("resume_seconds_total") == pausing["resume_seconds"]
+        expect(page.locator("#pausing .value").first).to_have_text(str(pausing["pauses"]))
+        visit(page, "Requests")
+        button(page, f"Open {part['request']}").click()
+        expect(page.get_by_role("dialog")).to_contain_text(re.compile(r"Paused\d times?, for .*cost"))
 
 
 def test_overview_has_one_row_for_callers_without_a_key_and_tells_of_a_full_redis(
@@ -192,9 +266,30 @@ def test_overview_has_one_row_for_callers_without_a_key_and_tells_of_a_full_redi
         gateway.store.redis.config_set("maxmemory", 1)
         try:
             poll_now(page)
-            expect(page.get_by_text("Not serving. Redis is out of memory")).to_be_visible()
+            expect(page.locator("#warnings")).to_contain_text("Not serving.Redis is out of memory")
         finally:
             gateway.store.redis.config_set("maxmemory", 0)
+
+
+def test_shared_document_cache_is_shown_and_unshared(page, gateway, admin):
+    owner = gateway.new_key(f"{MARKUP} owner")
+    assert gateway.post(
+        "/v1/document-caches", {"name": "pumps", "documents": [{"text": "On."}]}, key=owner
+    ).ok
+    assert gateway.post("/v1/document-caches/pumps/share", {"everyone": True}, key=owner).ok
+    try:
+        assert gateway.chat(model="chat@pumps").ok
+        sign_in(page, admin.key, "caches")
+        row = page.get_by_role("row").filter(has_text="pumps")
+        expect(row).to_contain_text(f"{MARKUP} ownerEveryone")
+        button(row, "Stop sharing pumps").click()
+        button(page.get_by_role("dialog"), "Stop sharing").click()
+        expect(page.get_by_text("Nobody shares a document cache.")).to_be_visible()
+        assert gateway.chat(model="chat@pumps").status_code == 404
+        assert admin.actions()[-1] == ("unshare_documents", "pumps")
+    finally:
+        deleted = gateway.request("DELETE", "/v1/document-caches/pumps", key=owner)
+    assert deleted.ok  # so the owner still had it
 
 
 def test_backend_is_drained_and_resumed_and_a_cache_is_cleared(page, gateway, admin):
@@ -262,48 +357,11 @@ def test_wrong_key_outage_and_revocation_are_each_told(page, gateway, admin):
     page.context.set_offline(False)
     poll_now(page)
     expect(page.get_by_role("alert")).to_have_count(0)
-    page.route("**/api/session", lambda route: route.fulfill(status=503), times=1)
+    page.route("**/api/session", lambda route: route.fulfill(status=503))
     page.reload()
     expect(page.get_by_role("alert")).to_have_text("The server answered 503.")
+    page.unroute("**/api/session")
     expect(page.get_by_role("navigation")).to_be_visible()
     gateway.accounts.revoke(admin.key)
-    poll_now(page)
     expect(page.get_by_role("alert")).to_have_text("You have been signed out.")
     expect(page.get_by_role("navigation")).to_be_hidden()
-
-
-def test_every_page_fits_a_dark_phone_and_offers_an_onlooker_no_action(browser, gateway, operator_of):
-    gateway.chat(key=gateway.new_key("W" * 100))
-    phone = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
-    with watched_page(browser, gateway.url, **phone) as page:
-        sign_in(page, operator_of(gateway, "read-only").key)
-        for tab in TABS:
-            visit(page, tab)
-            assert page.evaluate("document.documentElement.scrollWidth") == 360, tab
-            labels = set(page.get_by_role("button").all_inner_texts())
-            assert not labels & {"New key", "Edit", "Revoke", "Drain", "Clear", "Send"}
-        dark = page.evaluate("getComputedStyle(document.body).backgroundColor")
-        button(page, "Theme: auto").click()
-        expect(page.locator("body")).not_to_have_css("background-color", dark)
-        button(page, "Sign out").click()
-        expect(page.get_by_label("Admin key")).to_be_visible()
-        page.goto("/")
-        page.get_by_text("Chat apps").click()
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
-
-
-def test_status_page_has_examples_that_work_and_shows_own_usage(page, gateway):
-    page.goto("/")
-    expect(page.get_by_role("row", name="chat ready 2,048 none")).to_be_visible()
-    curl, python = page.locator(".snippet pre").all_text_contents()
-    environment = os.environ | {"OPENAI_API_KEY": gateway.key}
-    for command in (["sh", "-c", curl], [sys.executable, "-c", python]):
-        assert (
-            gateway.engine.reply
-            in subprocess.run(command, env=environment, capture_output=True, text=True).stdout
-        )
-
-    for key, told in (("sk-wrong", "wrong"), ("ключ", "ASCII"), (gateway.key, "Last 30 days2")):
-        page.get_by_label("Your API key").fill(key)
-        page.keyboard.press("Enter")
-        expect(page.locator("#mine")).to_contain_text(told)

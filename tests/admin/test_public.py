@@ -1,6 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from llm_server.store.accounts import ANONYMOUS
+from llm_server.config import ANONYMOUS
 from tests.support.parts import redis_server, wait_until
 
 
@@ -40,7 +40,8 @@ def test_own_limits_and_usage_hidden_names_and_the_switch(start_gateway, operato
     guest = gateway.get("/stats/me", key="")
     assert (guest.json()["tier"], guest.json()["days"]) == ("guest", [])
     assert "127.0.0.1" not in guest.text
-    assert '"chat"' not in gateway.get("/stats").text + gateway.get("/").text
+    stats = gateway.get("/stats").text.replace('"task":"chat"', "")  # the same word, but not as a name
+    assert '"chat"' not in stats + gateway.get("/").text
 
     gateway.engine.hold()
     with ThreadPoolExecutor(1) as pool:

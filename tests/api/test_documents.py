@@ -2,9 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llm_server.store.documents import DocumentCaches, delete_document_caches, document_totals
-from llm_server.store.purge import purge
-from llm_server.store.states import clear_states, saved_sizes
+from llm_server.accounts.purge import purge
+from llm_server.cache.documents import DocumentCaches, delete_document_caches, document_totals
+from llm_server.cache.snapshots import clear_snapshots, saved_sizes
 from tests.support.parts import wait_until
 from tests.support.scripted import Options
 from tests.support.states import cached, displace, files, read, restart, saving_gateway, turns, usage, words
@@ -29,7 +29,7 @@ def started(tmp_path_factory, redis_url):
 @pytest.fixture
 def saving(started):
     delete_document_caches(started.store)
-    clear_states(started.store)
+    clear_snapshots(started.store)
     started.key = started.new_key()
     yield started
     started.engine.fault, started.engine.reply = None, Options.reply
@@ -225,7 +225,7 @@ def test_caches_belong_to_their_account(saving):
 
 
 def test_name_cannot_wait_for_the_turn_of_an_account_with_a_longer_name(saving):
-    with DocumentCaches(saving.store, "ann lee").turn("notes", 1):
+    with DocumentCaches(saving.store, "ann lee").locked("notes", 1):
         body = {"documents": [{"text": "Hi"}]}
         response = saving.post(f"{ROOT}/lee notes/documents", body, key=saving.new_key("ann"), timeout=5)
     assert refusal(response) == (404, "document_cache_not_found")
@@ -255,7 +255,7 @@ def test_deleting_erases_every_state_that_holds_the_documents(saving):
     create(saving, words(300))
     usage(saving.chat(turns("Be brief.", "Hi", "Hello", words(100)), document_cache="notes"))
     usage(ask(saving, user="ann"))
-    assert saved_sizes(saving.store).documents == len(files(saving.engine)) == 3
+    assert saved_sizes(saving.store).documents == len(files(saving.engine)) == 2
     assert saving.request("DELETE", f"{ROOT}/notes").json()["deleted"] is True
     assert files(saving.engine) == []
     assert ask(saving).status_code == 404

@@ -2,13 +2,14 @@
 
 import os
 import signal
+import time
 
 import pytest
 from openai.types.responses import Response
 
-from llm_server.store.batches import Batches
-from llm_server.store.files import FileRecord, Files
-from llm_server.store.records import Lease, LeaseLost
+from llm_server.records.base import LeaseLost, RecordLease
+from llm_server.records.batches import Batches
+from llm_server.records.files import FileRecord, Files
 from tests.support.parts import redis_server, wait_until
 from tests.support.stored import (
     batch_when,
@@ -119,12 +120,40 @@ def test_any_web_process_follows_and_cancels(start_gateway):
     wait_until(lambda: gateway.engine.cancelled == 1)
 
 
+@pytest.mark.parametrize("end", ["revoked", "expired"])
+def test_work_ends_with_its_accounts_last_key(gateway, end):
+    name, redis, names = f"last-key-{end}", gateway.store.redis, gateway.store.names
+    gateway.key = gateway.new_key(name)
+    gateway.engine.hold()
+    batch = start_batch(gateway, [chat_line(n) for n in range(20)])
+    id = respond(gateway, background=True)["id"]
+    first, gateway.key = gateway.key, gateway.new_key(name, expires=int(time.time()) + 600)
+    gateway.accounts.rotate(first)  # which leaves the response's job running
+    for key in gateway.accounts.find(name):
+        if not key.expires:
+            gateway.accounts.revoke(key.id)
+    for _ in range(2):  # the second renewal comes after a whole check of the keys
+        lease_end = redis.zscore(names.batches_active, batch["id"])
+        wait_until(lambda before=lease_end: redis.zscore(names.batches_active, batch["id"]) != before)
+    assert batch_when(gateway, batch, bool)["status"] == "in_progress"
+
+    if end == "expired":
+        gateway.new_key(name, expires=int(time.time()) + 1)
+    gateway.accounts.revoke(gateway.key)
+    wait_until(lambda: not redis.exists(names.batches_active, names.responses_active))
+    gateway.wait_idle()
+    gateway.key = gateway.new_key(name)
+    ended = batch_when(gateway, batch)
+    assert (ended["status"], ended["request_counts"]["failed"]) == ("cancelled", 20)
+    assert ok(Response, gateway.get(f"/v1/responses/{id}"))["status"] == "cancelled"
+
+
 def test_driver_without_the_lease_changes_nothing(gateway):
     gateway.engine.hold()
     gateway.key = gateway.new_key("fenced")
     shown = batch_when(gateway, start_batch(gateway, [chat_line(1)]), lambda now: now["in_progress_at"])
     batches, files = Batches(gateway.store, gateway.config), Files(gateway.store, gateway.config)
-    batch, stale = batches.find("fenced", shown["id"]), Lease(shown["id"])
+    batch, stale = batches.find("fenced", shown["id"]), RecordLease(shown["id"])
     batch.become("completed")
     file = FileRecord(files.new_id(), 0, 0, 0, "stale", "batch_output")
     for change in (batches.save, batches.finish, lambda *_: files.publish("fenced", file, 60, stale)):

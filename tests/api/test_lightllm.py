@@ -124,7 +124,6 @@ def test_a_stream_that_fails_ends_with_a_message(gateway):
     [
         ("/generate", "allowed_token_ids", [1]),
         ("/generate", "stop_sequences", [[1, 2]]),
-        ("/generate", "exponential_decay_length_penalty", [5, 1.1]),
         ("/generate", "max_new_tokens", 0),
         ("/generate", "top_p", 2),
         ("/generate", "regular_constraint", "("),

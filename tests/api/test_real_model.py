@@ -33,6 +33,8 @@ def gateway(real_gateway):
 @pytest.mark.parametrize("model", ["chat", "instruct"])
 def test_a_chat_is_the_same_whole_and_streamed(gateway, model):
     fields = {"model": model, "temperature": 0, "max_tokens": 10, "logprobs": True, "top_logprobs": 2}
+    # The engine's greedy text can differ between a cold slot and a warm one, so both requests get a warm one.
+    gateway.chat(FRANCE, model=model, max_tokens=1)
     reply = strictly(ChatCompletion, gateway.chat(FRANCE, **fields).json())
     response = gateway.chat(
         FRANCE,
@@ -96,6 +98,20 @@ def test_embeddings_put_like_texts_together(client):
     cat, dog, code = [each.embedding for each in client.embeddings.create(model="chat", input=texts).data]
     assert len(cat) == 576
     assert math.dist(cat, dog) < math.dist(cat, code)
+
+
+def test_an_embedding_input_may_be_longer_than_the_engines_batch_but_not_than_the_context(gateway, client):
+    cats, code = "The cat sleeps on the mat. " * 38, "int main(void) { return 0; } " * 29
+    whole = client.embeddings.create(model="chat", input=cats + code)
+    cat, program = client.embeddings.create(model="chat", input=[cats[:54], code[:58]]).data
+    vector = whole.data[0].embedding
+    assert whole.usage.prompt_tokens > 512
+    assert math.hypot(*vector) == pytest.approx(1, abs=1e-4)
+    apart = math.dist(cat.embedding, program.embedding)
+    assert math.dist(vector, cat.embedding) < apart > math.dist(vector, program.embedding)
+    context = client.models.retrieve("chat").max_model_len
+    refused = gateway.post("/v1/embeddings", {"input": " cat" * (context + 1)})
+    assert refused.json()["error"]["code"] == "context_length_exceeded"
 
 
 def test_anthropics_sdk_streams_counts_and_uses_a_tool(gateway):

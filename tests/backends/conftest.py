@@ -1,4 +1,4 @@
-"""The engines that the contract is checked on. The real ones start once and serve the whole folder."""
+"""The engines that the contract is checked on. The real ones start once and serve every test here."""
 
 import os
 import subprocess
@@ -22,14 +22,14 @@ PARAMETER stop "<|im_end|>"
 '''
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def real_llama(tmp_path_factory):
     args = ["--embeddings", "--pooling", "mean", "-ub", 64, "-b", 64]
     with llama_server(tmp_path_factory.mktemp("llama"), context=CONTEXT, args=args) as server:
         yield server
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def real_ollama(tmp_path_factory):
     folder, address = tmp_path_factory.mktemp("ollama"), f"127.0.0.1:{free_port()}"
     url, ollama = f"http://{address}", program("ollama")

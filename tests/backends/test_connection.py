@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm_server.backends import discover, framing
-from llm_server.backends.answer import Reply
+from llm_server.backends.response import StreamResponse
 from llm_server.config import BackendConfig
 from llm_server.errors import EngineError
 from llm_server.generation import Call, Placement, collect
@@ -58,11 +58,12 @@ def framed(body, how, cuts):
 
 
 def opened(packets, idle=None):
-    reply = Reply(Packets(packets), "http://engine", 60, idle)
-    reply.exchange(b"")
+    reply = StreamResponse(Packets(packets), "http://engine", 60, idle)
+    reply.start(b"")
     return reply
 
 
+@pytest.mark.slow
 @SEEDED
 @given(
     st.lists(st.text('a:{ "\r\n\x85\u2028é你🙂'), max_size=6),
@@ -98,6 +99,25 @@ def test_answer_that_is_cut_short_anywhere_is_an_error(body, how, chunks, packet
 def test_answer_that_is_not_http_is_an_error(packets):
     with pytest.raises(EngineError, match="cannot be read"):
         opened(packets).read()
+
+
+def test_endless_headers_are_refused():
+    with pytest.raises(EngineError, match="cannot be read"):
+        opened(itertools.chain([b"HTTP/1.1 200 OK\r\nX: "], itertools.repeat(b"x" * 1000)))
+
+
+@pytest.mark.parametrize("stray", [b"junk", framed(b"second", "sized", [])])
+def test_bytes_after_the_response_spoil_only_the_connection(stray):
+    idle = []
+    reply = opened([framed(b"first", "chunked", []) + stray], idle)
+    assert reply.read() == b"first"
+    reply.close()
+    assert not idle
+
+
+def test_sloppy_but_unambiguous_framing_is_read():
+    head = b"HTTP/1.1 200\r\nContent-Length: 9\r\nTransfer-Encoding: chunked\r\nX-Empty:\r\n\r\n"
+    assert opened([head + b"2 \r\nok\r\n0\r\nX-Trailer: 1\r\n\r\n"]).read() == b"ok"
 
 
 def test_endless_line_is_refused(monkeypatch):

@@ -15,7 +15,7 @@ from llm_server.errors import CONTEXT_EXCEEDED, EngineError
 from llm_server.generation import Call, Message, Placement, Text, collect
 from tests.support.parts import wait_until
 
-KINDS = ["llama.cpp", "openai", "vllm", "lightllm", "ollama"]
+KINDS = ["llama.cpp", "openai", "vllm", "sglang", "lightllm", "ollama"]
 HASTY = {"first_token_seconds": 0.1, "silence_seconds": 0.1}
 CODES = {
     "500": "engine_error",
@@ -175,4 +175,6 @@ def test_clients_see_no_address_and_the_log_no_prompt():
     words = b'{"error": "failed at gpu-7:80, http://10.0.0.1/x and 10.0.0.2:9: secret prompt"}'
     refused = failures.from_status(400, words, "http://gpu-7:80")
     assert "gpu-7" not in refused.message and "10.0" not in refused.message
-    assert "secret" not in failures.from_status(500, words, "http://gpu-7:80").detail
+    for status in (400, 500):
+        error = failures.from_status(status, words, "http://gpu-7:80", {"prompt": "My secret prompt"})
+        assert "secret" not in error.detail + error.redacted and "failed at gpu-7:80" in error.detail

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from llm_server.backends import discover
 from llm_server.config import BackendConfig
-from llm_server.errors import CONTEXT_EXCEEDED, EngineError, GatewayError
+from llm_server.errors import EngineError, GatewayError
 from llm_server.generation import (
     Call,
     Constraint,
@@ -159,12 +159,16 @@ def test_every_sampler_reaches_the_engine_under_its_own_name(llama):
     assert llama.slots()[0]["params"].items() >= (given | {"repeat_penalty": 1.5}).items()
 
 
-def test_empty_prompt_and_embedding_past_the_batch_size_are_the_requests_fault(llama):
+def test_empty_prompt_is_the_requests_fault(llama):
     with pytest.raises(GatewayError, match="empty"):
         llama.run(replace(FOX, prompt=""))
-    with pytest.raises(GatewayError, match="101 tokens") as raised:
-        llama.backend.embed("a " * 100, llama.info, Placement())
-    assert (raised.value.status, raised.value.code) == (400, CONTEXT_EXCEEDED)
+
+
+def test_input_past_the_batch_size_is_embedded_in_pieces(llama):
+    short, _ = llama.backend.embed("a", llama.info, Placement())
+    vector, usage = llama.backend.embed("a " * 100, llama.info, Placement())
+    assert len(vector) == len(short)
+    assert usage.prompt_tokens == 101
 
 
 def test_engine_sees_exactly_one_begin_of_text_token(llama, variant):

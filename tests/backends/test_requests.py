@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from llm_server.backends.openai_reply import Tally, read_chunks
+from llm_server.backends.openai_reply import UsageCounter, read_chunks
+from llm_server.config import ModelConfig
 from llm_server.errors import EngineError
 from llm_server.generation import (
     Call,
@@ -23,7 +24,9 @@ from llm_server.generation import (
     Work,
     collect,
 )
+from llm_server.pipeline.catalog import Engine, Model
 from tests.support.scripted import Reply
+from tests.support.wire import refusal
 
 CHATTING = ["llama.cpp", "openai", "vllm", "ollama"]
 HI = (Message.of("user", "Hi"),)
@@ -33,7 +36,7 @@ OBJECT = Constraint("json", '{"type": "object"}')
 
 
 def sent(engine, backend, info, call, salt=""):
-    assert backend.refusal(Work((call,)), info) is None
+    assert backend.refusal(Work((call,)), info) is None and not backend.lacking(call)
     list(backend.generate(call, info, Placement(salt=salt)))
     return engine.requests[-1].body
 
@@ -93,6 +96,12 @@ def test_prompt_gets_exactly_one_begin_of_text_token(scripted, kind):
             {"tool_choice": {"type": "function", "function": {"name": "sub"}}},
         ),
         ("vllm", Call(HI, sampling=Sampling(top_k=3, min_tokens=2)), {"top_k": 3, "min_tokens": 2}),
+        (
+            "vllm",
+            Call(HI, reasoning_effort="low", template_kwargs={"thinking": True}),
+            {"chat_template_kwargs": {"enable_thinking": True, "thinking": True}},
+        ),
+        ("openai", Call(HI, sampling=Sampling(top_k=0, min_p=0.1)), {"top_k": None, "min_p": 0.1}),
         ("vllm", Call(HI, constraint=OBJECT), {"structured_outputs": {"json": {"type": "object"}}}),
         (
             "vllm",
@@ -127,6 +136,8 @@ def test_field_is_sent_in_the_engines_own_form(scripted, kind, call, expected):
         ),
         ("llama.cpp", Call(HI, toolset=TOOLS, constraint=OBJECT), "response_format"),
         ("openai", Call(HI, sampling=Sampling(top_k=5)), "top_k"),
+        ("llama.cpp", Call(HI, sampling=Sampling(samplers=("xtc",)), constraint=OBJECT), "samplers"),
+        ("ollama", Call(HI, template_kwargs={"a": 1}), "chat_template_kwargs.a"),
         ("openai", Call(HI, logprobs=21), "logprobs"),
         ("openai", Call(prompt="a", constraint=OBJECT), "response_format"),
         ("vllm", Call(PICTURE), "messages"),
@@ -143,7 +154,8 @@ def test_field_is_sent_in_the_engines_own_form(scripted, kind, call, expected):
 )
 def test_what_an_engine_cannot_honour_is_named(scripted, kind, call, param):
     _, backend, info = scripted(kind, has_tools=True)
-    error = backend.refusal(Work((Call(prompt="a"), call)), info)
+    model = Model("m", ModelConfig(strict_fields=True), None, (Engine("e", backend, info),), [], None)
+    error = refusal(model.unfit_for, work=Work((call, Call(prompt="a"))))
     assert (error.status, error.param) == (400, param)
 
 
@@ -186,7 +198,7 @@ def test_guessed_settings_are_reported_to_the_operator(scripted):
 
 def chunks(*choices, end=(b"[DONE]",)):
     payloads = [json.dumps({"choices": [choice]}).encode() for choice in choices]
-    return list(read_chunks(Tally(Call(prompt="12345678")), iter([*payloads, *end])))
+    return list(read_chunks(UsageCounter(Call(prompt="12345678")), iter([*payloads, *end])))
 
 
 def test_calls_are_renumbered_for_a_server_that_repeats_ids_and_indices():

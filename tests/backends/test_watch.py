@@ -7,7 +7,7 @@ import gevent
 import gevent.socket
 import pytest
 
-from llm_server.backends import connect, connection
+from llm_server.backends import connect, endpoint
 from llm_server.config import BackendConfig
 from llm_server.errors import EngineError
 from llm_server.generation import Call, Placement, Text, collect
@@ -18,7 +18,7 @@ CALL = Call(prompt="Hi", max_tokens=30)
 
 @pytest.fixture
 def stream(scripted, monkeypatch):
-    monkeypatch.setattr(connection, "socket", gevent.socket)
+    monkeypatch.setattr(endpoint, "socket", gevent.socket)
     engine, _, info = scripted("vllm", reply=itertools.repeat(" x"))
 
     def start(**limits):

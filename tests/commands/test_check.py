@@ -48,7 +48,9 @@ def test_every_failure_is_listed_and_no_password(check, tmp_path, engine):
     ("text", "message"),
     [
         ("[server]\nprot = 1", "server.prot: there is no such setting"),
-        ('[models.chat]\nsource = "typo.gguf"', "typo.gguf: No such file"),
+        pytest.param(
+            '[models.chat]\nsource = "typo.gguf"', "typo.gguf: No such file", marks=pytest.mark.slow
+        ),
         ('[server]\nredis_url = "localhost:6379"', "redis_url must start with"),
     ],
 )

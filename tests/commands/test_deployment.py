@@ -1,30 +1,24 @@
 """docker-compose.yml, the Dockerfile and the recipes of docs/deployment.md, without a Docker engine."""
 
-import grp
 import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import requests
 
 from llm_server.config import ServerConfig
 from llm_server.store.connection import connect
-from llm_server.store.usage import today, usage_of
+from llm_server.usage.daily import today, usage_of
+from tests.support.nginx import recipe
 from tests.support.parts import Part, answers, free_port, program, starter_gguf, wait_until
 from tests.support.serving import LLM_SERVER, Serve, chat, llm_server, text_of
 
 CHECKOUT = Path(__file__).parents[2]
-
-
-def recipe(opening):
-    blocks = re.findall(r"(?s)```\w+\n(.*?)```", (CHECKOUT / "docs/deployment.md").read_text())
-    (block,) = (block for block in blocks if block.startswith(opening))
-    return block
 
 
 def compose_services(**variables):
@@ -99,63 +93,34 @@ def tokens_of_ann(serve):
 
 
 def test_keys_and_usage_survive_a_restart_and_both_kinds_of_backup(tmp_path, engine):
-    # A short path, so that the socket is where the recipe expects it.
-    with TemporaryDirectory(dir="/tmp") as short:
-        original, restored, copied = (
-            Serve(each, "--backend", engine.url) for each in (short, tmp_path / "a", tmp_path / "b")
-        )
+    original, restored, copied = (Serve(tmp_path / name, "--backend", engine.url) for name in "abc")
+    with original:
+        admin = original.key
+        key = llm_server("keys", "create", "ann", "--data-dir", original.data).stdout.strip()
+        used = chat(original.url, key).json()["usage"]["prompt_tokens"]
+        wait_until(lambda: tokens_of_ann(original) == used)
+        llm_server("backup", tmp_path / "backup.zip", "--data-dir", original.data)
+        original.process.terminate()
+        assert original.process.wait(30) == 0
+    llm_server("restore", tmp_path / "backup.zip", "--data-dir", restored.data)
+    shutil.copytree(original.data, copied.data)
 
-        def follow(opening, serve):
-            script = recipe(opening).replace("valkey-cli", f"'{cli()}'")
-            folders = {"DATA": str(serve.data), "BACKUP": str(tmp_path / "backup")}
-            serve.data.parent.mkdir(exist_ok=True)
-            subprocess.run(["sh", "-ec", script], env=os.environ | folders, check=True)
-
-        with original:
-            admin = original.key
-            key = llm_server("keys", "create", "ann", "--data-dir", original.data).stdout.strip()
-            used = chat(original.url, key).json()["usage"]["prompt_tokens"]
-            wait_until(lambda: tokens_of_ann(original) == used)
-            (original.data / "files").mkdir(exist_ok=True)
-            (original.data / "files" / "kept").write_text("text")
-            follow('mkdir -m 700 "$BACKUP"', original)
-            original.process.terminate()
-            assert original.process.wait(30) == 0
-        follow('mkdir -m 700 "$DATA"', restored)
-        shutil.copytree(original.data, copied.data)
-
-        for serve in (original, restored, copied):
-            with serve:
-                assert (serve.key, tokens_of_ann(serve)) == (admin, used)
-                assert text_of(chat(serve.url, key)) == "one"
-                assert (serve.data / "files" / "kept").read_text() == "text"
+    for serve in (original, restored, copied):
+        with serve:
+            assert tokens_of_ann(serve) == used
+            assert (serve.key == admin) == (serve is not restored)
+            assert [text_of(chat(serve.url, each)) for each in (key, admin, serve.key)] == ["one"] * 3
 
 
-def test_stream_passes_through_the_documented_nginx_unbuffered(tmp_path, engine):
-    port = free_port()
-    url = f"http://127.0.0.1:{port}"
-    with Serve(tmp_path, "--backend", engine.url) as serve:
-        location = recipe("location").replace("http://127.0.0.1:8000", serve.url)
-        folders = "".join(
-            f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-        )
-        (tmp_path / "nginx.conf").write_text(
-            f"user root {grp.getgrgid(0).gr_name};"  # ignored unless run as root
-            "daemon off; master_process off; pid nginx.pid; events {}\n"
-            f"http {{ access_log off; {folders} server {{ listen 127.0.0.1:{port}; {location} }} }}"
-        )
-        command = [program("nginx"), "-p", tmp_path, "-e", "stderr", "-c", "nginx.conf"]
-        engine.reply = ["first", " second"]
-        engine.hold(after=1)
-        body = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
-        headers = {"Authorization": f"Bearer {serve.key}"}
-        with (
-            Part(command, tmp_path / "nginx.log", url, lambda: answers(f"{url}/healthz")),
-            requests.post(
-                f"{url}/v1/chat/completions", json=body, headers=headers, stream=True, timeout=20
-            ) as reply,
-        ):
-            lines = reply.iter_lines(chunk_size=None)
-            assert any(b"first" in line for line in lines)
-            engine.release()
-            assert b"data: [DONE]" in list(lines)
+def test_create_app_example_serves_its_own_route_and_the_api(gateway, tmp_path):
+    example = recipe("from llm_server.app").replace("llm-server.toml", str(gateway.file))
+    (tmp_path / "wsgi.py").write_text(example)
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    line = recipe("llm-server worker").splitlines()[-1].replace("8000", str(port))
+    command = [sys.executable, "-m", *line.split(), "--chdir", tmp_path, "--no-control-socket"]
+    with Part(command, tmp_path / "log", url, lambda: answers(f"{url}/readyz")):
+        assert requests.get(f"{url}/hello", timeout=20).json() == {"hello": "world"}
+        chat = {"model": "", "messages": [{"role": "user", "content": "Hi"}]}
+        headers = {"x-api-key": gateway.key}
+        reply = requests.post(f"{url}/v1/chat/completions", json=chat, headers=headers, timeout=20)
+        assert reply.json()["choices"][0]["message"]["content"]

@@ -72,7 +72,7 @@ def test_revoke_keeps_the_account_and_purge_does_not(keys):
 def test_purge_that_was_cut_short_can_be_run_again(keys, monkeypatch):
     keys("create", "ann")
     erase = Mock(side_effect=[StoreError("gone away"), None])
-    monkeypatch.setattr("llm_server.store.purge.purge_records", erase)
+    monkeypatch.setattr("llm_server.accounts.purge.purge_records", erase)
     assert "gone away" in keys("purge", "ann", status=1)
     assert listed(keys, "id") == []
     keys("purge", "ann")
@@ -124,6 +124,7 @@ def test_admin_key_is_written_once_follows_rotation_and_is_not_revived(keys, tmp
     assert listed(keys, "account") == [("admin",), ("ops",)]
 
 
+@pytest.mark.slow
 def test_commands_take_turns_at_the_embedded_redis_when_serve_is_not_running(tmp_path):
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda name: llm_server("keys", "create", name, "--data-dir", tmp_path), "abc"))

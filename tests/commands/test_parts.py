@@ -103,6 +103,7 @@ def modules_after(imports):
     return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
 
 
+@pytest.mark.slow
 def test_web_and_worker_load_nothing_embedded():
     loaded = modules_after("llm_server.cli, llm_server.web.worker, llm_server.app, workers.main")
     assert not loaded & {"llm_server.embedded", "rattler", "huggingface_hub", "numpy"}

@@ -163,6 +163,7 @@ def test_port_in_use_is_refused_before_anything_starts(tmp_path):
     assert not (tmp_path / "admin.key").exists()
 
 
+@pytest.mark.slow
 def test_engine_that_cannot_load_ends_the_start_with_its_log_and_leaves_nothing(tmp_path):
     (tmp_path / "cut.gguf").write_bytes(b"GGUF" + bytes(20))
     flags = ["--data-dir", tmp_path, "--port", free_port(), "--model", tmp_path / "cut.gguf"]

@@ -12,9 +12,11 @@ import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import requests
 
-from tests.support.parts import starter_gguf, wait_until
+from llm_server.embedded.default_build import lacks_avx
+from tests.support.parts import program, starter_gguf, wait_until
 from tests.support.serving import Serve, alive, chat, llm_server, text_of
 
 CHECKOUT = Path(__file__).parents[2]
@@ -42,6 +44,7 @@ def install_wheel(folder):
     return packages
 
 
+@pytest.mark.slow
 def test_installed_wheel_serves_the_starter_model_and_the_printed_call_works(tmp_path):
     packages = install_wheel(tmp_path)
     for package in ("llm_server", "workers"):
@@ -78,6 +81,7 @@ def test_embedded_engine_is_private_restarted_and_replaced_on_reload(tmp_path):
     with Serve(tmp_path, "--config", file, "--slots", 1) as serve, ThreadPoolExecutor(1) as pool:
         first, address = engine_of(serve)
         assert address.ip == "127.0.0.1"
+        assert ("f32" in first.cmdline()) == lacks_avx(program("llama-server"))
         assert requests.get(f"http://127.0.0.1:{address.port}/slots").status_code == 401
 
         first.kill()
@@ -106,3 +110,29 @@ def test_embedded_engine_is_private_restarted_and_replaced_on_reload(tmp_path):
 
     with serve:
         assert engine_of(serve)[1] == address
+
+
+def test_model_that_cannot_start_is_down_with_the_cause_and_the_rest_are_served(tmp_path):
+    half, file = tmp_path / "half.gguf", tmp_path / "settings.toml"
+    with starter_gguf().open("rb") as whole:
+        half.write_bytes(whole.read(starter_gguf().stat().st_size // 2))
+    sources = {"half": half, "typo": tmp_path / "typo.gguf"} | dict.fromkeys("abcdefg", starter_gguf())
+    options = "threads = 1\ncontext = 256\nslots = 1"
+    file.write_text("".join(f'[models.{n}]\nsource = "{path}"\n{options}\n' for n, path in sources.items()))
+    found = llm_server("check", "--config", file, "--data-dir", tmp_path / "data", status=1).stdout
+    assert re.search(r"FAILED +half: .*half.gguf is incomplete: it has [\d,]+ of", found)
+    assert found.count("is a whole GGUF file") == 7
+
+    with Serve(tmp_path, "--config", file) as serve:
+        wait_until(lambda: chat(serve.url, serve.key, "g", max_tokens=1).ok)
+        assert chat(serve.url, serve.key, "half").json()["error"]["code"] == "no_backend"
+        for cause in (
+            r"half is down: llama-server for half ended",
+            r"typo is down until the next reload: .*No such file",
+        ):
+            assert re.search(cause, serve.output())
+        assert "corrupted or incomplete" in serve.output()
+
+        shutil.copy(starter_gguf(), half)
+        serve.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: chat(serve.url, serve.key, "half", max_tokens=1).ok, 60)

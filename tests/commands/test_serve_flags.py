@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from llm_server.commands.model_flags import ModelFlags
@@ -50,8 +52,31 @@ def test_flags_replace_the_engine_of_the_only_model_and_keep_its_other_settings(
         (None, {"backend": (ENGINE,), "model": __file__}, "either a GGUF file"),
         (None, {"backend": (ENGINE,), "gpu_layers": 1}, "--gpu-layers"),
         (None, {"slots": 0}, "slots"),
+        (None, {"models_dir": __file__}, "is not a folder"),
+        (None, {"models_dir": os.path.dirname(__file__)}, "has no GGUF file"),
     ],
 )
 def test_flags_that_make_no_sense_are_refused(in_file, flags, message):
     with pytest.raises(SetupError, match=message):
         models(in_file, **flags)
+
+
+def test_a_folder_adds_its_models_to_those_of_the_file(tmp_path):
+    names = [
+        "a.gguf",
+        "New Model.gguf",
+        "mmproj-a.gguf",
+        "big-00001-of-00002.gguf",
+        "big-00002-of-00002.gguf",
+    ]
+    for path in (tmp_path / name for name in (*names, "x/model.gguf", "y/model.gguf", "notes.txt")):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    found = models(TWO, models_dir=str(tmp_path), slots=2)
+    assert found.keys() == {"a", "b", "new-model", "big", "model", "y-model"}
+    assert found["a"].source == "acme/a"
+    assert (found["big"].source, found["big"].slots, found["big"].preload) == (
+        str(tmp_path / names[3]),
+        2,
+        False,
+    )

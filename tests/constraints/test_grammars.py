@@ -8,6 +8,7 @@ from tests.constraints.drawing import allows
 SUMS = 'root ::= term (("+" | "-") term)*\nterm ::= [0-9]+ | "(" root ")"  # nested\n'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "good", "bad"),
     [

@@ -50,6 +50,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.slow
 def test_constraint_past_a_limit_is_refused(name):
     constraint, named = REFUSED[name]
     with pytest.raises(GatewayError) as caught:
@@ -86,6 +87,7 @@ def test_wrong_reply_is_found_without_backtracking(constraint, reply):
     assert caught.value.code == "constraint_violated"
 
 
+@pytest.mark.slow
 def test_check_that_cannot_end_is_an_error_and_not_a_pass():
     with pytest.raises(GatewayError) as caught:
         verify(of_schema(doubling("allOf", {"type": "null"})), "null")
@@ -107,6 +109,7 @@ def test_large_enum_shares_the_starts_of_its_values():
     assert allows(constraint)('"product-9999"')
 
 
+@pytest.mark.slow
 def test_many_tools_are_taken_and_translated_once():
     def tool(n):
         properties = {f"text{k}": {"type": "string", "description": "Some words. " * 9} for k in range(6)}
@@ -138,6 +141,7 @@ def test_refusal_is_remembered_and_names_the_field_of_each_request(monkeypatch):
         monkeypatch.setattr(Budget, "spend", None)  # any more work would now fail
 
 
+@pytest.mark.slow
 def test_long_translation_lets_other_greenlets_run_and_loads_no_validator():
     program = """
 from gevent import monkey, sleep, spawn
@@ -154,6 +158,7 @@ print(job.successful(), turns > 10, "jsonschema" in sys.modules)
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True True False\n"
 
 
+@pytest.mark.slow
 def test_many_long_translations_take_one_turn_between_two_of_the_other_greenlets():
     program = """
 from gevent import monkey, sleep, spawn

@@ -37,6 +37,7 @@ def passes(constraint, text):
 
 @settings(derandomize=True, deadline=None, max_examples=120, database=None)
 @given(PATTERNS)
+@pytest.mark.slow
 def test_grammar_and_check_agree_with_python_on_every_short_text(pattern):
     constraint = Constraint("regex", pattern)
     matching = {text for text in SHORT_TEXTS if re.fullmatch(pattern, text)}
@@ -50,6 +51,7 @@ def test_grammar_and_check_agree_with_python_on_every_short_text(pattern):
         assert all(re.fullmatch(pattern, text) for text in drawn(constraint, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "good", "bad"),
     [

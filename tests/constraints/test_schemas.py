@@ -1,6 +1,7 @@
 import datetime
 import enum
 import ipaddress
+import itertools
 import json
 import uuid
 from fractions import Fraction
@@ -9,7 +10,7 @@ from typing import Annotated, Literal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jsonschema import Draft202012Validator
+from jsonschema import Draft7Validator, Draft202012Validator
 from pydantic import UUID7, BaseModel, Field, HttpUrl, IPvAnyAddress
 
 from llm_server.constraints import check_constraint, to_schema, verify
@@ -135,8 +136,9 @@ SCHEMAS = st.recursive(
             additionalProperties=inner,
             patternProperties=st.dictionaries(st.just("^a"), inner),
             propertyNames=st.sampled_from([{"maxLength": 1}, {"enum": ["a", "c"]}]),
-            minProperties=st.integers(0, 1),
-            maxProperties=st.integers(2, 4),
+            minProperties=SIZES,
+            maxProperties=st.integers(1, 4),
+            dependentRequired=st.dictionaries(NAMES, st.lists(NAMES, max_size=2, unique=True), max_size=2),
         ),
         st.dictionaries(
             st.sampled_from(["anyOf", "oneOf", "allOf"]), st.lists(inner, min_size=1, max_size=3), min_size=1
@@ -149,6 +151,7 @@ SCHEMAS = st.recursive(
 
 @settings(derandomize=True, deadline=None, max_examples=120, database=None)
 @given(SCHEMAS)
+@pytest.mark.slow
 def test_accepted_schema_holds_for_every_drawn_text_and_the_check_agrees_with_jsonschema(schema):
     constraint, judge = of_schema(schema), Draft202012Validator(schema)
     try:
@@ -171,6 +174,7 @@ def test_accepted_schema_holds_for_every_drawn_text_and_the_check_agrees_with_js
 
 @settings(derandomize=True, deadline=None, max_examples=20, database=None)
 @given(BOUNDS, BOUNDS, st.sampled_from([None, 1, 0.25, 5, 7]), st.booleans())
+@pytest.mark.slow
 def test_grammar_allows_exactly_the_numbers_within_bounds(low, width, step, bounded):
     high = low + abs(width) + 8 if bounded or step == 7 else None
     schema = {"type": "number", "exclusiveMinimum": low, "maximum": high, "multipleOf": step}
@@ -179,6 +183,42 @@ def test_grammar_allows_exactly_the_numbers_within_bounds(low, width, step, boun
         fits = low < number and (high is None or number <= high)
         fits = fits and (step is None or Fraction(number) % Fraction(step) == 0)
         assert allowed(str(number).removesuffix(".0")) == fits, number
+
+
+FIELDS = ["street", "city", "zip", "country"]
+SOME_FIELDS = st.lists(st.sampled_from(FIELDS), max_size=2, unique=True)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(
+    keywords(
+        required=SOME_FIELDS,
+        minProperties=st.integers(0, 4),
+        maxProperties=st.integers(0, 5),
+        dependencies=st.dictionaries(st.sampled_from(FIELDS), SOME_FIELDS),
+    )
+)
+def test_grammar_allows_exactly_the_sets_of_properties_that_counts_and_dependencies_do(limits):
+    schema = {"properties": {name: {"const": 1} for name in FIELDS}, "additionalProperties": False} | limits
+    values = [dict.fromkeys(names, 1) for size in range(5) for names in itertools.combinations(FIELDS, size)]
+    valid = list(filter(Draft7Validator(schema).is_valid, values))
+    if valid:
+        allowed = allows(of_schema(schema))
+        assert [value for value in values if allowed(json.dumps(value))] == valid
+    else:
+        with pytest.raises(GatewayError, match="no reply can satisfy"):
+            check_constraint(of_schema(schema), "schema")
+
+
+def test_pattern_that_counts_words_is_held_and_its_length_is_checked_afterwards():
+    summary = {"type": "string", "pattern": r"^(\w+ ){0,79}\w+$", "maxLength": 900}
+    code = {"type": "string", "pattern": "^[A-Z]+$", "maxLength": 3}
+    constraint = of_schema({"prefixItems": [summary, code], "items": False})
+    allowed = allows(constraint)
+    assert allowed(json.dumps(["incomprehensibilities " * 30 + "end", "ABC"]))
+    assert not allowed(json.dumps(["a " * 80 + "a"])) and not allowed('["a", "ABCD"]')
+    with pytest.raises(GatewayError, match="maxLength"):
+        verify(constraint, json.dumps(["a" * 901]))
 
 
 ZOD_EMAIL = (
@@ -262,7 +302,9 @@ def test_schema_is_held(schema, good, bad):
         ({"if": {"type": "string"}, "then": {"minLength": 1}}, "'if'"),
         ({"type": "array", "contains": {"const": 1}}, "'contains'"),
         ({"type": "object", "minProperties": 2}, "'minProperties'"),
-        ({"type": "object", "dependencies": {"a": ["b"]}}, "'dependentSchemas'"),
+        ({"type": "object", "dependencies": {"a": {"maxProperties": 1}}}, "'dependencies'"),
+        ({"type": "object", "dependencies": {"a": 1}}, "#/dependencies/a"),
+        ({"properties": {f"p{n}": {} for n in range(200)}, "maxProperties": 99}, "too many combinations"),
         ({"type": "integer", "multipleOf": 7}, "'multipleOf'"),
         ({"type": "str"}, "'type' at #"),
         ({"properties": {"a": {"required": True}}}, "'required' at #/properties/a"),

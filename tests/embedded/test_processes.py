@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from llm_server.embedded import processes
-from llm_server.embedded.processes import Part, Stopping, Supervisor
+from llm_server.embedded.processes import Child, Stopping, Supervisor
 from llm_server.errors import SetupError
 
 
@@ -18,7 +18,7 @@ def supervisor(tmp_path):
 
 
 def shell(script, folder):
-    return Part("The part", ["/bin/sh", "-c", script], folder / "part.log")
+    return Child("The part", ["/bin/sh", "-c", script], folder / "part.log")
 
 
 def test_part_that_fails_at_first_start_is_reported_with_the_end_of_its_log(supervisor, tmp_path):
@@ -40,7 +40,7 @@ def test_part_that_keeps_dying_is_restarted_ever_more_slowly(supervisor, tmp_pat
 
 def test_program_that_cannot_run_is_named(supervisor, tmp_path):
     with pytest.raises(SetupError, match=r"Cannot start Redis: .*missing"):
-        supervisor.start(Part("Redis", [tmp_path / "missing"]))
+        supervisor.start(Child("Redis", [tmp_path / "missing"]))
 
 
 def test_part_is_stopped_together_with_its_children(supervisor, tmp_path):

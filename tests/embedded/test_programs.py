@@ -15,12 +15,13 @@ def bare_machine(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_program_on_path_is_preferred_under_either_name(bare_machine):
-    own = bare_machine / "bin" / "redis-server"
+def test_program_on_path_is_preferred(bare_machine):
+    own = bare_machine / "bin" / "valkey-server"
     own.touch(mode=0o755)
     assert downloads.program("valkey-server") == own
 
 
+@pytest.mark.slow
 def test_interrupted_install_is_redone_from_conda_forge(bare_machine):
     broken = bare_machine / "cache/llm-server/programs/valkey-server/bin/valkey-server"
     broken.parent.mkdir(parents=True)
@@ -31,6 +32,7 @@ def test_interrupted_install_is_redone_from_conda_forge(bare_machine):
     assert b"Valkey" in subprocess.check_output([broken, "--version"])
 
 
+@pytest.mark.slow
 def test_cache_folder_that_cannot_be_written_is_named(bare_machine):
     (bare_machine / "cache").touch()
     with pytest.raises(SetupError, match=r"Could not get valkey-server: .*cache/llm-server"):

@@ -64,6 +64,7 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_split_model_and_projector_are_downloaded_once_and_again_if_deleted(hub):
     files = downloads.model("acme/Tiny-GGUF:q8_0")
     assert [Path(path).read_bytes() for path in files.weights] == [b"GGUF" + n.encode() for n in SPLIT]
@@ -98,6 +99,35 @@ def test_unknown_repository_is_named(hub):
 )
 def test_file_is_chosen_by_name_or_quantisation(wanted, weights):
     assert choose("a/b", LISTING, wanted).weights == weights
+
+
+SIDECARS = [
+    "eagle3-T-Q4_K_M.gguf",
+    "mtp-T-Q4_K_M.gguf",
+    "dflash-T-Q4_0.gguf",
+    "imatrix.gguf",
+    "T.imatrix.gguf",
+]
+SHARDS = ("t-q4_k_m-00001-of-00002.gguf", "t-q4_k_m-00002-of-00002.gguf")
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted", "weights"),
+    [
+        ([*SIDECARS, "T-Q8_0.gguf"], None, ("T-Q8_0.gguf",)),
+        ([*SIDECARS, "T-MXFP4.gguf"], None, ("T-MXFP4.gguf",)),
+        ([*SIDECARS, "T-Q4_K_M.gguf", "T-DFlash-Q4_K_M.gguf"], "q4_k_m", ("T-Q4_K_M.gguf",)),
+        ([*SIDECARS, "T-Q8_0.gguf"], "mtp-T-Q4_K_M.gguf", ("mtp-T-Q4_K_M.gguf",)),
+        (["T-MTP-Q4_K_M.gguf", "T-MTP-Q8_0.gguf"], None, ("T-MTP-Q4_K_M.gguf",)),
+        (["T-Q4_K_M-imatrix.gguf", "imatrix.gguf"], None, ("T-Q4_K_M-imatrix.gguf",)),
+        ([*SHARDS, "t-q4_k_m.gguf"], None, ("t-q4_k_m.gguf",)),
+        ([*(f"split/{name}" for name in SHARDS), "t-q4_k_m.gguf"], "Q4_K_M", ("t-q4_k_m.gguf",)),
+        ([*SHARDS, "t-q4_k_m.gguf"], SHARDS[1], SHARDS),
+        ([*SHARDS, *(f"t-q4_k_m-0000{n}-of-00003.gguf" for n in "123")], None, SHARDS),
+    ],
+)
+def test_one_copy_of_the_model_is_chosen_and_no_draft(names, wanted, weights):
+    assert choose("a/b", names, wanted).weights == weights
 
 
 def test_only_model_of_a_repository_needs_no_choice():

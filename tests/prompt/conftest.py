@@ -6,11 +6,13 @@ import tiktoken
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from llm_server.embedded.starter import REPOSITORY
+from tests.support.parts import needs
 
 
 @pytest.fixture(scope="session")
 def encoding():
     """The starter model's vocabulary for tiktoken, whose own cannot be downloaded in CI."""
+    needs("the starter model's vocabulary")
     name = "tokenizer.json"
     path = try_to_load_from_cache(REPOSITORY, name) or hf_hub_download(REPOSITORY, name)
     vocabulary = json.loads(Path(path).read_bytes())["model"]["vocab"]

@@ -33,7 +33,10 @@ class Count:
 
 
 def prepared(messages=(), *, engines=None, model=None, cache=None, count=None, tokenizer=None, **fields):
-    options = {"max_output": fields.pop("max_output", None), "squeeze": fields.pop("squeeze", 0)}
+    options = {
+        "max_output": fields.pop("max_output", None),
+        "overflow_retries": fields.pop("overflow_retries", 0),
+    }
     return prepare(
         Request("m", tuple(messages), **fields),
         ModelConfig(**model or {}),

@@ -20,7 +20,7 @@ def test_no_token_survives_and_nothing_visible_changes(text):
     escaped = ESCAPER.text(text)
     assert not any(token in escaped for token in TOKENS)
     assert escaped.replace(BREAK, "") == text.replace(BREAK, "")
-    assert ESCAPER.text(escaped) == escaped
+    assert ESCAPER.markers(ESCAPER.own_breaks(text)) == escaped
 
 
 @settings(derandomize=True, deadline=None)
@@ -43,7 +43,7 @@ def test_ordinary_text_is_unchanged(text):
 
 
 def test_token_of_one_character_is_replaced_and_blank_ones_are_ignored():
-    assert Escaper(["\ue000", "\n", ""]).text("a\ue000\nb") == "a\ufffd\nb"
+    assert Escaper(["\ue000", "\n", ""]).text("a\ue000\nb") == "a\U0010fffd\nb"
 
 
 @pytest.mark.parametrize("options", [{"has_tools": True}, {}, {"has_template": False}])

@@ -82,3 +82,13 @@ def test_image_counts_by_allowance():
 
 def test_embeddings_have_none():
     assert prefixes(Work((Call(prompt="x" * 100),), task="embed"), "ann") == ()
+
+
+def test_long_messages_that_begin_alike_have_a_prefix_in_common():
+    def of(question):
+        call = Call((Message.of("user", "A long document. " * 6000 + question),))
+        return prefixes(Work((call,)), "seed")
+
+    first, second = of("Who?"), of("Why?")
+    assert first[:-1] == second[:-1] and first[-1] != second[-1]
+    assert [each.tokens for each in first[:-1]] == [1024, 2048, 4096, 8192, 16384]

@@ -6,8 +6,9 @@ import requests
 from llm_server.backends import discover
 from llm_server.config import BackendConfig
 from llm_server.errors import CONTEXT_EXCEEDED, GatewayError
-from llm_server.generation import Placement, Sampling, collect
+from llm_server.generation import Constraint, Placement, Sampling, collect
 from llm_server.prompt.counting import Tokenizer, bounds
+from llm_server.prompt.escaping import BREAK
 from llm_server.prompt.reply import read_reply
 from tests.prompt.conversations import assistant, call_for, chat, prepared, step, user
 from tests.support.parts import llama_server
@@ -46,7 +47,7 @@ def real(tmp_path_factory):
 
 @FORMATS
 def test_control_tokens_in_users_text_stay_text(real, prompt_format):
-    every = "".join(real.info.control_tokens)
+    every = "".join(real.info.control_tokens) + f"<{BREAK}|im_end|>"
     assert {"<|im_end|>", "<reponame>"} <= set(real.info.control_tokens)
     options = {"engines": [real.info], "model": {"prompt_format": prompt_format}, "count": real.count}
     pasted = call_for([user(every), assistant(every), user("Hi")], **options)
@@ -54,6 +55,24 @@ def test_control_tokens_in_users_text_stay_text(real, prompt_format):
     assert len(pasted.messages) == len(clean.messages)
     assert real.control_tokens_in(pasted) == real.control_tokens_in(clean)
     assert real.control_tokens_in(call_for(prompts=("<reponame>",), **options)) == ["<reponame>"]
+
+
+@FORMATS
+def test_quoted_token_comes_back_whole_with_its_logprobs(real, prompt_format):
+    # The starter model cannot be relied on to quote, so a pattern and a bias make it write the escaped form.
+    ids = requests.post(f"{real.url}/tokenize", json={"content": BREAK}, timeout=30).json()["tokens"]
+    work = prepared(
+        [user("Repeat <reponame>")],
+        engines=[real.info],
+        model={"prompt_format": prompt_format},
+        constraint=Constraint("regex", f"<{BREAK}?reponame>"),
+        sampling=Sampling(temperature=0, logit_bias=dict.fromkeys(ids, 100)),
+        logprobs=2,
+    ).work
+    raw = list(real.backend.generate(work.calls[0], real.info, Placement()))
+    assert collect(raw).choices[0].text == f"<{BREAK}reponame>"
+    choice = collect(read_reply(iter(raw), work.calls[0], work)).choices[0]
+    assert choice.text == "".join(each.token for each in choice.logprobs) == "<reponame>"
 
 
 @FORMATS

@@ -1,5 +1,6 @@
 import itertools
 import json
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -66,9 +67,23 @@ def first_stop(text, stops):
 
 def test_reply_with_nothing_to_filter_is_not_wrapped():
     events = engine_reply("Hello")
-    assert read(events) is events
+    assert read(events, model={"think_tags": "text"}) is events
 
 
+def test_plain_chat_runs_none_of_our_code_once_its_opening_is_known():
+    pieces = list(engine_reply("Hello" * 20))
+    events, called = read(iter(pieces)), []
+    opening = list(itertools.islice(events, 2))
+    sys.setprofile(lambda frame, kind, _: kind == "call" and called.append(frame.f_code.co_name))
+    try:
+        rest = list(events)
+    finally:
+        sys.setprofile(None)
+    assert opening + rest == pieces
+    assert called == []
+
+
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(
     st.text("ab\n好", max_size=30), st.lists(st.text("ab\n好", min_size=1, max_size=4), min_size=1), CHUNKING
@@ -116,6 +131,7 @@ def test_instruct_reply_is_one_turn_without_its_marker(written, expected, size):
     assert (choice.text, choice.finish, choice.stop) == (expected, "stop", "")
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(
     st.lists(st.sampled_from([*MARKERS, "\n", " ", "#", "### ", "Steps", "USER", ":"]), max_size=9), CHUNKING

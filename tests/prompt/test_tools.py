@@ -70,6 +70,7 @@ VALUES = st.recursive(
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
 
+@pytest.mark.slow
 @SEEDED
 @given(
     st.lists(st.dictionaries(TRICKY, VALUES, max_size=3), min_size=1, max_size=3),
@@ -193,6 +194,7 @@ def test_each_tool_keeps_its_own_definitions():
     assert "x-answer" not in to_schema(constraint)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [

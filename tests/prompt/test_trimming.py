@@ -129,6 +129,7 @@ def conversations(draw):
     return messages
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(conversations(), st.sampled_from([1.5, 3, 4, 7]), st.sampled_from([None, 1, 200, 10**6]))
 def test_any_conversation_fits_and_keeps_what_must_stay(messages, bytes_per_token, max_tokens):
@@ -149,6 +150,7 @@ def test_any_conversation_fits_and_keeps_what_must_stay(messages, bytes_per_toke
     assert result.trimmed == sum(message.role != "system" for message in messages) - len(spoken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bytes_per_token", [1.3, 2, 3, 4, 5.5, 8])
 def test_cuts_stay_still_whatever_the_engine_counts_and_as_max_tokens_varies(bytes_per_token):
     count, chance = Count(bytes_per_token), random.Random(1)
@@ -176,20 +178,22 @@ def test_cuts_stay_still_on_an_engine_that_cannot_count():
     assert max(map(Count().size, calls)) <= 3072
 
 
-def test_each_squeeze_cuts_further():
-    sizes = [len(call_for(chat(100), squeeze=squeeze).messages) for squeeze in range(4)]
+def test_each_overflow_retry_cuts_further():
+    sizes = [
+        len(call_for(chat(100), overflow_retries=overflow_retries).messages) for overflow_retries in range(4)
+    ]
     assert sizes == sorted(set(sizes), reverse=True)
 
 
-def test_squeeze_with_nothing_left_to_cut_is_refused():
+def test_overflow_retry_with_nothing_left_to_cut_is_refused():
     messages = [user(prose("essay", 14_000))]
     assert call_for(messages).messages == tuple(messages)
-    assert "by the engine's count" in refusal(messages, squeeze=2)
+    assert "by the engine's count" in refusal(messages, overflow_retries=2)
 
 
-def test_squeeze_lowers_the_limit_of_a_prompt_that_cannot_be_cut():
+def test_overflow_retry_lowers_the_limit_of_a_prompt_that_cannot_be_cut():
     options = {"engines": [engine(stops_at_context=False)], "max_tokens": 4000}
-    first, second = (call_for([user(prose("essay", 11_000))], squeeze=n, **options) for n in (0, 1))
+    first, second = (call_for([user(prose("essay", 11_000))], overflow_retries=n, **options) for n in (0, 1))
     assert 0 < second.max_tokens < first.max_tokens
 
 
@@ -209,7 +213,7 @@ def test_huge_max_tokens_does_not_squeeze_out_the_history():
 def test_images_take_room_by_allowance_and_not_by_their_bytes():
     picture = Image("data:image/png;base64," + "A" * 100_000)
     messages = [m for n in range(10) for m in (Message("user", (f"q{n}", picture)), assistant("A cat."))][:-1]
-    kept = call_for(messages, count=Count()).messages
+    kept = call_for(messages, engines=[engine(has_images=True)], count=Count()).messages
     assert 2 <= sum(picture in message.parts for message in kept) <= 3072 // IMAGE_TOKENS
 
 

@@ -8,31 +8,39 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-import openai
 import requests
 
+from llm_server.accounts.keys import Accounts
 from llm_server.config import load_config
-from llm_server.store.accounts import Accounts
 from llm_server.store.connection import connect
 from tests.support.parts import Part, answers, free_port, wait_until
 
 # Keys that stand for a job or a waiting request.
 _TRANSIENT = (
     "job",
-    "queue",
-    "bell",
+    "job_copies",
+    "journal",
+    "pausable",
+    "rq_queue",
+    "wakeups",
     "joined",
     "waiters",
-    "log",
+    "job_events",
+    "log_readers",
+    "payload",
+    "upload",
+    "staged",
+    "queued_bytes",
     "leases",
     "waiting",
-    "lines",
-    "line",
-    "lane",
+    "queues",
+    "queue",
+    "account_queue",
     "busy",
-    "ends",
+    "expected_ends",
+    "prefill",
     "depth",
-    "flight",
+    "in_flight",
     "web",
 )
 
@@ -45,15 +53,44 @@ def merged(base, changes):
     return result
 
 
+class _ForkedPart(Part):
+    def __init__(self, server, constants, *args):
+        super().__init__(*args)
+        self._server, self._constants = server, constants
+
+    def _spawn(self):
+        self.log.touch()
+        return self._server.start(self.command, self.log, self._constants)
+
+
 class Gateway:
     """`engines` back a model named "chat"; `settings` are config sections, laid over the defaults.
 
     with Gateway(folder, redis_url, [engine], tiers={"small": {"max_running": 1}}) as gateway:
         gateway.client(gateway.new_key(tier="small")).chat.completions.create(...)
         gateway.chat("Hi", temperature=0).headers["x-cache"]
+
+    Under pytest its processes come from a fork server, unless it is `cold`. Those can be given `constants`,
+    such as {"workers.rq_status.TTL_SECONDS": 3}.
     """
 
-    def __init__(self, folder, redis_url, engines=(), *, webs=1, workers=1, ready=True, **settings):
+    fork_server = None
+
+    def __init__(
+        self,
+        folder,
+        redis_url,
+        engines=(),
+        *,
+        webs=1,
+        workers=1,
+        ready=True,
+        cold=False,
+        constants=(),
+        **settings,
+    ):
+        self._cold, self._constants = cold or not self.fork_server, dict(constants)
+        assert not (self._cold and constants), "constants need the fork server"
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.file = self.folder / "config.json"
@@ -80,12 +117,16 @@ class Gateway:
         with ExitStack() as stack:
             stack.callback(self.__exit__)
             self.key = self.new_key("tester")
-            for part in self.workers + self.webs:
-                part.start(wait=False)
+            for worker in self.workers:
+                worker.start(wait=False)
+            if self._ready:
+                self._wait_for_backends()  # so that the web processes know of them from their first beat
+            for web in self.webs:
+                web.start(wait=False)
             for web in self.webs:
                 wait_until(web._up, timeout=60)
             if self._ready:
-                self.wait_ready()
+                self._wait_for_webs()
             stack.pop_all()
         return self
 
@@ -98,6 +139,16 @@ class Gateway:
     def wait_ready(self):
         """Until every backend is up and every web process knows of it."""
         names, redis = self.store.names, self.store.redis
+        self._wait_for_backends()
+        if len(self.config.backends) > 1:
+            before = dict(redis.zrange(names.webs, 0, -1, withscores=True))
+            wait_until(
+                lambda: not before.items() & dict(redis.zrange(names.webs, 0, -1, withscores=True)).items()
+            )
+        self._wait_for_webs()
+
+    def _wait_for_backends(self):
+        names, redis = self.store.names, self.store.redis
 
         def up():
             seconds = redis.time()[0]
@@ -107,11 +158,8 @@ class Gateway:
             )
 
         wait_until(up, timeout=60)
-        if len(self.config.backends) > 1:
-            before = dict(redis.zrange(names.webs, 0, -1, withscores=True))
-            wait_until(
-                lambda: not before.items() & dict(redis.zrange(names.webs, 0, -1, withscores=True)).items()
-            )
+
+    def _wait_for_webs(self):
         for web in self.webs:
             wait_until(lambda web=web: answers(f"{web.url}/readyz"))
 
@@ -121,6 +169,8 @@ class Gateway:
 
     def client(self, key=None, **options):
         """The official SDK, with no retries. Close it, or use it in a `with`."""
+        import openai  # takes seconds, and most test files have no need of it
+
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=key or self.key, **{"max_retries": 0} | options
         )
@@ -185,28 +235,40 @@ class Gateway:
         self.config = load_config(self.file)
 
     def _part(self, role, number):
-        command = [sys.executable, "-m", "llm_server", role, "--config", self.file]
+        command = [role, "--config", self.file]
         url = ""
         if role == "web":
             url = f"http://127.0.0.1:{(port := free_port())}"
             command += ["--port", port]
-        return Part(
-            command, self.folder / f"{role}-{number}.log", url, lambda: not url or answers(f"{url}/healthz")
-        )
+        rest = self.folder / f"{role}-{number}.log", url, lambda: not url or answers(f"{url}/healthz")
+        if self._cold:
+            return Part([sys.executable, "-m", "llm_server", *command], *rest)
+        return _ForkedPart(self.fork_server, self._constants, command, *rest)
 
 
 def leftovers(store, backends):
     """All that Redis still holds of jobs, slots and counts. Empty once every request has ended."""
     names, redis = store.names, store.redis
-    patterns = [getattr(names, name) for name in _TRANSIENT]
-    left = [key for each in patterns for key in redis.keys(each + "*" * each.endswith(":"))]
-    for key in redis.keys(names.load + "*") + redis.keys(names.pool + "*"):
-        counts = (b"jobs", b"running", b"waiting", b"queued", b"depth")
+    keys = redis.keys(store.server.redis_prefix + "*")
+
+    def named(*patterns):
+        """One that ends in a colon is a prefix."""
+        prefixes = tuple(each.encode() for each in patterns if each.endswith(":"))
+        return [key for key in keys if key.startswith(prefixes) or key.decode(errors="replace") in patterns]
+
+    left = named(*(getattr(names, name) for name in _TRANSIENT))
+    for key in named(names.account_load, names.pool):
+        counts = (b"jobs", b"running", b"waiting", b"paused", b"queued", b"depth")
         left += [
             key + b" " + field
             for field, value in redis.hgetall(key).items()
             if field.split(b"|")[0] in counts and value != b"0"
         ]
+    # An event log may stay only for an entry of the response cache, which then is all that holds it.
+    cached = {name.decode() for name in redis.hvals(names.cache_logs)}
+    for prefix in (names.event_log, names.event_log_holds):
+        left += set(named(prefix)) ^ {(prefix + name).encode() for name in cached}
+    left += [name.encode() for name in cached if redis.get(names.event_log_holds + name) != b"1"]
     for backend in backends:
         if redis.zcard(names.free + backend) != int(redis.hget(names.backend + backend, "slots") or 0):
             left.append(f"a slot of {backend}".encode())

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import time
 import urllib.request
@@ -12,17 +11,28 @@ from urllib.parse import quote, urlencode
 
 import redis
 
-from llm_server.embedded.downloads import program, starter_model
+from llm_server.embedded import downloads
+from tests.support.ports import free_port
+
+quick = False  # set by pytest's --quick
+
+
+def needs(part):
+    """With --quick, skip the test that asks for this."""
+    if quick:
+        import pytest
+
+        pytest.skip(f"needs {part}")
+
+
+def program(name):
+    needs(name)
+    return downloads.program(name)
 
 
 def starter_gguf():
-    return starter_model()
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    needs("the starter model")
+    return downloads.starter_model()
 
 
 def wait_until(condition, timeout=30, interval=0.02):
@@ -66,9 +76,19 @@ class Part:
         return self.process.pid
 
     def start(self, wait=True):
+        needs("a server process")
         self.log.parent.mkdir(parents=True, exist_ok=True)
+        self.process = self._spawn()
+        try:
+            if wait:
+                wait_until(self._up, timeout=120)
+        except BaseException:
+            self.kill()
+            raise
+
+    def _spawn(self):
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
+            return subprocess.Popen(
                 self.command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -77,12 +97,6 @@ class Part:
                 cwd=self.cwd,
                 start_new_session=True,
             )
-        try:
-            if wait:
-                wait_until(self._up, timeout=120)
-        except BaseException:
-            self.kill()
-            raise
 
     def _up(self):
         assert self.process.poll() is None, f"{self.command[0]} ended:\n{self.output()[-3000:]}"
@@ -130,11 +144,21 @@ def certificate(folder):
 
 
 @contextmanager
-def redis_server(folder, *, unix_socket=None, append_only=False, password="", tls=False, port=None, args=()):
+def redis_server(
+    folder,
+    *,
+    unix_socket=None,
+    append_only=False,
+    password="",
+    tls=False,
+    port=None,
+    args=(),
+    name="valkey-server",
+):
     """Listens on TCP, or at `unix_socket` (a path, or True for one in `folder`). `.url` holds all options."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    command = [program("valkey-server"), "--dir", folder, "--save", ""]
+    command = [program(name), "--dir", folder, "--save", ""]
     command += ["--appendonly", "yes" if append_only else "no"]
     login = f":{quote(password, safe='')}@" if password else ""
     if password:
@@ -173,11 +197,15 @@ def llama_server(folder, *, slots=2, context=2048, threads=1, model=None, port=N
     command = [program("llama-server"), "-m", model or starter_gguf(), "--host", "127.0.0.1", "--port", port]
     command += ["-np", slots, "-c", slots * context, "-t", threads, "--no-webui", "--cache-ram", 0]
     command += ["--slot-save-path", state_dir, *args]
-    part = Part(command, folder / "llama-server.log", url, lambda: answers(f"{url}/health"))
+    env = {"LLAMA_ARG_FIT": "off"}  # fitting to memory loads the model a second time
+    part = Part(command, folder / "llama-server.log", url, lambda: answers(f"{url}/health"), env)
     part.state_dir = state_dir
     with part:
         yield part
 
 
 if __name__ == "__main__":
-    print(starter_gguf(), *map(program, ["valkey-server", "llama-server", "ollama"]), sep="\n")
+    from tests.support.shallow_model import shallow_gguf
+
+    programs = map(program, ["valkey-server", "redis-server", "llama-server", "ollama"])
+    print(starter_gguf(), shallow_gguf(), *programs, sep="\n")

@@ -11,7 +11,7 @@
         engine.faults = ["500", "cut"]        # one for each of the next generation requests
         engine.stop(); engine.start()         # down, then up on the same port with empty slots
 
-The other kinds are openai, vllm, lightllm and ollama.
+The other kinds are openai, vllm, sglang, lightllm and ollama.
 Every option in `Options` is a keyword of the constructor and an attribute that a test may change.
 It honours max_tokens, stop strings and logprobs, and ignores samplers and constraints.
 
@@ -38,6 +38,7 @@ import zlib
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from tests.support import scripted_tasks
 from tests.support.scripted_http import Gone, Refused, Server
 
 FAULTS = {
@@ -52,6 +53,7 @@ FAULTS = {
     "garbage": "an event that is not JSON",
 }
 CONTROL = ("<s>", "<|im_start|>", "<|im_end|>")
+END_OF_THOUGHT = "\x1f"  # in a prompt; it is no token, since a scripted reply spends none on it either
 _TOKEN = re.compile("|".join(map(re.escape, CONTROL)) + r"| ?[A-Za-z0-9]{1,8}|.", re.DOTALL)
 _PLAIN = re.compile(r" ?[A-Za-z0-9]{1,8}|.", re.DOTALL)
 
@@ -89,9 +91,14 @@ class Options:
     pace: float = 0.0
     has_template: bool = True
     has_tools: bool = False
+    prefills: bool = True  # False: a last assistant message is a finished turn
     vision: bool = False
+    task: str = "chat"  # or embedding, rerank or transcription
     embeds: bool = True
+    infills: bool = False  # llama.cpp: the model has fill-in-the-middle tokens
+    dimensions: int = 8  # of an embedding; a multiple of 8
     adds_bos: bool = False
+    asleep: Any = None  # vLLM; None: it has no routes for sleeping
     state_dir: Any = ""
     restores_help: bool = True  # False: a restore succeeds and nothing is reused, as on hybrid models
     api_key: str = ""
@@ -101,6 +108,7 @@ class Options:
     fault: Any = None
     fault_after: int = 1
     faults: list = field(default_factory=list)
+    routes: dict = field(default_factory=dict)  # by path, over those of its kind; None takes one away
 
 
 class ScriptedEngine(Options):
@@ -130,7 +138,7 @@ class ScriptedEngine(Options):
         self._salts = [None] * self.slots
         self._busy = set()
         self.starts += 1
-        self._server = Server(self, _routes(self.kind))
+        self._server = Server(self, scripted_tasks.routes_for(self, _routes(self.kind)))
         self.port = self._server.server_address[1]
 
     def stop(self):
@@ -145,11 +153,14 @@ class ScriptedEngine(Options):
         self._held_after = None
 
     def tokenize(self, text, special=True, begin=False):
-        ids = [0] if begin and self.adds_bos else []
-        for piece in (_TOKEN if special else _PLAIN).findall(text):
-            ids.append(CONTROL.index(piece) if piece in CONTROL else 1000 + zlib.crc32(piece.encode()) // 4)
-            self.spellings[ids[-1]] = piece
-        return ids
+        pieces = (_TOKEN if special else _PLAIN).findall(text)
+        if END_OF_THOUGHT in text:
+            pieces = [piece for piece in pieces if piece != END_OF_THOUGHT]
+        ids = {}
+        for piece in set(pieces):
+            ids[piece] = CONTROL.index(piece) if piece in CONTROL else 1000 + zlib.crc32(piece.encode()) // 4
+            self.spellings[ids[piece]] = piece
+        return [*([0] if begin and self.adds_bos else []), *map(ids.get, pieces)]
 
     def detokenize(self, ids):
         return "".join(self.spellings.get(token, "word") for token in ids)
@@ -169,7 +180,18 @@ class ScriptedEngine(Options):
             calls = json.dumps(message["tool_calls"]) if message.get("tool_calls") else ""
             turns.append((message["role"], content + calls))
         text = "".join(f"<|im_start|>{role}\n{content}<|im_end|>\n" for role, content in turns)
+        if begun := self._begun_reply(body):
+            start = text.rindex("<|im_start|>assistant\n") + len("<|im_start|>assistant\n")
+            return text[:start] + END_OF_THOUGHT.join(
+                filter(None, map(begun.get, ("reasoning_content", "content")))
+            )
         return text + "<|im_start|>assistant\n"
+
+    def _begun_reply(self, body):
+        """The last message, if this kind of engine would write on from it."""
+        last = (body.get("messages") or [{}])[-1]
+        prefills = self.prefills and (self.kind == "llama.cpp" or body.get("continue_final_message"))
+        return last if prefills and last.get("role") == "assistant" and not last.get("tool_calls") else None
 
     def see(self, http, prompt, begin=True):
         """Record a request whose prompt is text or token ids."""
@@ -247,9 +269,29 @@ class ScriptedEngine(Options):
         parts = [("reasoning", reply.reasoning), ("text", reply.text)]
         parts += [((index, name), arguments) for index, (name, arguments) in enumerate(reply.tool_calls)]
         for kind, pieces in parts:
-            yield from zip(
-                itertools.repeat(kind), _TOKEN.findall(pieces) if isinstance(pieces, str) else pieces
-            )
+            pieces = _TOKEN.findall(pieces) if isinstance(pieces, str) else pieces
+            yield from zip(itertools.repeat(kind), self._not_yet_written(seen, kind, pieces))
+
+    def _not_yet_written(self, seen, kind, pieces):
+        """A prompt that ends with the start of a scripted reply gets the rest of it."""
+        if not isinstance(pieces, list) or kind not in ("text", "reasoning"):
+            return pieces
+        if seen.body.get("messages"):
+            begun = self._begun_reply(seen.body) or {}
+            thought = begun.get("reasoning_content") or begun.get("reasoning")
+            written = (begun.get("content") if kind == "text" else thought) or ""
+        else:
+            written = seen.prompt[1:]
+        whole = "".join(pieces) if written else ""
+        at = written.rfind(pieces[0]) if whole else -1
+        if at < 0 or not whole.startswith(written[at:]):
+            return pieces
+        skipped, ends = len(written) - at, itertools.accumulate(map(len, pieces))
+        return [
+            piece[max(skipped - end, -len(piece)) :]
+            for piece, end in zip(pieces, ends, strict=True)
+            if end > skipped
+        ]
 
     def control(self, changes):
         for name, value in changes.items():
@@ -273,7 +315,9 @@ def _until(stops, seen, script):
             yield kind, pending[:at]
             seen.stop = stop
             return
-        if any(pending.endswith(stop[:size]) for stop in stops for size in range(1, len(stop))):
+        if any(
+            pending.endswith(stop[:size]) for stop in stops for size in range(1, len(stop))[: len(pending)]
+        ):
             yield kind, ""
         else:
             yield kind, pending

@@ -2,12 +2,15 @@
 
 import json
 import select
+import selectors
 import socket
 import socketserver
 import threading
 import time
 from contextlib import suppress
 from urllib.parse import parse_qsl, urlsplit
+
+from tests.support.ports import free_port
 
 
 class Gone(Exception):
@@ -19,8 +22,8 @@ class Dropped(Exception):
 
 
 class Refused(Exception):
-    def __init__(self, status, message, kind="server_error", body=None, **more):
-        self.status = status
+    def __init__(self, status, message, kind="server_error", body=None, headers=None, **more):
+        self.status, self.headers = status, headers or {}
         self.body = body or {"error": {"code": status, "message": message, "type": kind, **more}}
 
 
@@ -35,20 +38,24 @@ class Exchange(socketserver.StreamRequestHandler):
         self.engine.connections += 1
         with suppress(Gone, Dropped, OSError):
             while line := self.rfile.readline():
-                self._serve(line.decode().split()[1])
+                self.method, target = line.decode().split()[:2]
+                self._serve(target)
                 if self.headers.get("connection") == "close":
                     break
 
     def _serve(self, target):
         lines = iter(lambda: self.rfile.readline().decode().strip(), "")
         self.headers = {name.lower(): value.strip() for name, _, value in (x.partition(":") for x in lines)}
-        self.body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
+        self.data = self.rfile.read(int(self.headers.get("content-length", 0)))
+        is_form = self.headers.get("content-type", "").startswith("multipart/")
+        self.body = {} if is_form else json.loads(self.data or "{}")
         url = urlsplit(target)
         self.path, self.query, self.streaming = url.path, dict(parse_qsl(url.query)), False
+        headers = {}
         try:
             status, answer = 200, self._route()
         except Refused as refused:
-            status, answer = refused.status, refused.body
+            status, answer, headers = refused.status, refused.body, refused.headers
             if self.streaming:
                 self.event(answer)
         if self.streaming:
@@ -57,8 +64,9 @@ class Exchange(socketserver.StreamRequestHandler):
                 raise Dropped
         else:
             data = json.dumps(answer).encode()
-            head = b"HTTP/1.1 %d X\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
-            self.write(head % (status, len(data)) + data)
+            head = b"HTTP/1.1 %d X\r\nContent-Type: application/json\r\nContent-Length: %d\r\n%b\r\n"
+            more = "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+            self.write(head % (status, len(data), more) + data)
 
     def _route(self):
         engine = self.engine
@@ -70,7 +78,7 @@ class Exchange(socketserver.StreamRequestHandler):
             raise Refused(503, "Loading model", "unavailable_error")
         if engine.api_key and self.headers.get("authorization") != f"Bearer {engine.api_key}":
             raise Refused(401, "Invalid API Key", "authentication_error")
-        route = self.server.routes.get(self.path.rstrip("0123456789"))
+        route = engine.routes.get(self.path, self.server.routes.get(self.path.rstrip("0123456789")))
         if not route:
             raise Refused(404, "File Not Found", "not_found_error")
         return route(engine, self)
@@ -130,9 +138,19 @@ class Server(socketserver.ThreadingTCPServer):
     request_queue_size = 1024
 
     def __init__(self, engine, routes):
-        super().__init__(("127.0.0.1", engine.port), Exchange)
+        super().__init__(("127.0.0.1", engine.port or free_port()), Exchange)
         self.engine, self.routes, self.clients = engine, routes, set()
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        self._stopped, self._stopper = socket.socketpair()
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def _accept(self):
+        """Unlike `serve_forever`, this does not wake again and again to see whether it should stop."""
+        with self._stopped, selectors.DefaultSelector() as selector:
+            for each in (self.socket, self._stopped):
+                selector.register(each, selectors.EVENT_READ)
+            while [key.fileobj for key, _ in selector.select()] == [self.socket]:
+                self._handle_request_noblock()
 
     def get_request(self):
         client, address = super().get_request()
@@ -146,7 +164,8 @@ class Server(socketserver.ThreadingTCPServer):
         super().close_request(client)
 
     def stop(self):
-        self.shutdown()
+        self._stopper.close()
+        self._acceptor.join()
         self.server_close()
         for client in list(self.clients):
             with suppress(OSError):

@@ -23,6 +23,7 @@ def props(engine, http):
 
 def models(engine, http):
     meta = {"n_vocab": 16, "n_ctx": engine.context, "n_embd": 8, "n_params": 1000, "size": 1000}
+    meta["vocab_type"] = 2 if engine.task == "chat" else 3
     return {"object": "list", "data": [{"id": engine.model, "owned_by": "llamacpp", "meta": meta}]}
 
 
@@ -56,8 +57,20 @@ def chat(engine, http):
     scripted_openai.stream(http, seen, tokens, alternatives, extra=extra)
 
 
-def completion(engine, http):
-    seen, tokens = start(engine, http, http.body["prompt"])
+def infill(engine, http):
+    body = http.body
+    if not engine.infills:
+        raise Refused(
+            501, "Infill is not supported by this model: prefix token is missing.", "not_supported_error"
+        )
+    if any("text" not in each for each in body["input_extra"]):
+        raise Refused(400, 'extra_context chunk must contain a "text" field', "invalid_request_error")
+    files = "".join(f"{each['filename']}\n{each['text']}" for each in body["input_extra"])
+    completion(engine, http, f"{files}\n{body['input_prefix']}\n{body['input_suffix']}\n")
+
+
+def completion(engine, http, before=""):
+    seen, tokens = start(engine, http, before + http.body["prompt"] if before else http.body["prompt"])
     with closing(tokens):
         for _, piece in tokens:
             event = {"index": 0, "content": piece, "stop": False, "tokens_predicted": seen.written}
@@ -115,6 +128,7 @@ ROUTES = {
     "/apply-template": lambda engine, http: {"prompt": engine.render(http.body)},
     "/v1/chat/completions": chat,
     "/completion": completion,
+    "/infill": infill,
     "/v1/embeddings": scripted_openai.embeddings,
     "/slots/": slot_action,
 }

@@ -55,6 +55,8 @@ def stream(http, seen, tokens, alternatives, ending=dict, extra=dict, reasoning=
 
 
 def admit(engine, seen, limit):
+    if len(seen.body.get("stop", ())) > 4 and engine.kind in ("openai", "vllm"):
+        raise Refused(400, "Too many stop strings. The max number is 4.", "BadRequestError")
     if seen.body.get("model") != engine.model:
         raise Refused(404, f"The model `{seen.body.get('model')}` does not exist.", "NotFoundError")
     if len(seen.tokens) + (limit or 1) > engine.context:
@@ -81,7 +83,7 @@ def generate(engine, http):
 
 
 def embeddings(engine, http):
-    """A vector of 8 numbers that depends on the tokens alone."""
+    """A vector that depends on the tokens alone."""
     if not engine.embeds:
         raise Refused(501, "This server does not support embeddings.", "not_supported_error")
     if "input" not in http.body:
@@ -91,9 +93,10 @@ def embeddings(engine, http):
         raise Refused(400, f"This model's maximum context length is {engine.context} tokens.")
     list(engine.run(http, seen, reuse=False, script=[("text", "")]))
     raw = [byte - 127.5 for byte in hashlib.sha256(repr(seen.tokens).encode()).digest()[:8]]
-    vector = [number / sum(each * each for each in raw) ** 0.5 for number in raw]
+    repeats = engine.dimensions // 8
+    vector = [number / (repeats * sum(each * each for each in raw)) ** 0.5 for number in raw] * repeats
     if http.body.get("encoding_format") == "base64":
-        vector = base64.b64encode(struct.pack("<8f", *vector)).decode()
+        vector = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
     usage = {"prompt_tokens": len(seen.tokens), "total_tokens": len(seen.tokens)}
     return {"object": "list", "data": [{"index": 0, "embedding": vector}], "usage": usage}
 

@@ -12,13 +12,14 @@ from pathlib import Path
 import psutil
 import requests
 
-from tests.support.parts import Part, wait_until
+from tests.support.parts import Part, needs, wait_until
 
 LLM_SERVER = [sys.executable, "-m", "llm_server"]
 
 
 def llm_server(*words, status=0, **options):
     """Run a command to its end, and check its exit status."""
+    needs("the llm-server command, which may download programs")
     done = subprocess.run(
         [*LLM_SERVER, *map(str, words)], capture_output=True, text=True, stdin=subprocess.DEVNULL, **options
     )

@@ -36,7 +36,7 @@ def load(gateway, snapshot):
     with gateway.store.redis.pipeline() as pipe:
         for name, stored in snapshot["redis"].items():
             key, ((kind, value),) = gateway.config.server.redis_prefix + name, stored.items()
-            if name == f"batch:{snapshot['ids']['unfinished batch']}":
+            if name == f"batch:{snapshot['ids'].get('unfinished batch')}":
                 record = json.loads(value["record"])
                 value = value | {"record": json.dumps(record | {"expires_at": record["expires_at"] + passed})}
             if kind == "string":
@@ -172,11 +172,19 @@ def _bytes(text):
     return text.encode(errors="surrogateescape")
 
 
-if __name__ == "__main__":
+def write(name, record, settings):
+    """Save what `record` gives for a new gateway. A sample that exists is not replaced."""
+    path = FOLDER / f"{name}.json"
+    if path.exists():
+        raise SystemExit(f"{path} exists, and later releases are tested against it as it is.")
     with (
         TemporaryDirectory() as folder,
         redis_server(Path(folder, "redis")) as server,
         ScriptedEngine(slots=1, has_tools=True) as engine,
-        Gateway(folder, server.url, [engine], **SETTINGS) as gateway,
+        Gateway(folder, server.url, [engine], **settings) as gateway,
     ):
-        (FOLDER / f"{version('llm-server')}.json").write_text(json.dumps(_record(gateway), indent=1) + "\n")
+        path.write_text(json.dumps(record(gateway), indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    write(version("llm-server"), _record, SETTINGS)

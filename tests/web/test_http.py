@@ -5,9 +5,11 @@ import json
 import random
 import socket
 import sys
+import time
 from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 import requests
 
@@ -161,11 +163,9 @@ def test_url_with_bare_utf_8_as_curl_sends_it_is_told_what_to_do(raw):
     assert (status, b"percent-encoded" in body) == (400, True)
 
 
-@pytest.mark.parametrize("scheme", ["http", "https"])
-def test_base_url_that_ends_in_a_slash_is_redirected_without_leaving_tls(raw, scheme):
-    raw.send(head("sk-any", f"X-Forwarded-Proto: {scheme}", target="/v1//chat/completions") + BODY)
-    status, headers, _ = raw.reply()
-    assert (status, headers["location"]) == (308, f"{scheme}://a/v1/chat/completions")
+def test_base_url_that_ends_in_a_slash_is_served_without_a_redirect(raw, gateway):
+    raw.send(head(gateway.key, target="/v1//chat/completions") + BODY)
+    assert raw.reply()[0] == 200
 
 
 def test_head_has_no_body_and_keeps_the_connection(raw):
@@ -210,3 +210,46 @@ def test_create_app_runs_under_stock_gunicorn(gateway, tmp_path):
             client.sendall(head(gateway.key) + BODY)
             wait_until(lambda: gateway.engine.running)
         wait_until(lambda: gateway.engine.cancelled)
+
+
+def test_pipelined_requests_take_turns_with_other_connections(gateway):
+    def position(reply):
+        wait_until(lambda: reply[1]["x-request-id"] in gateway.logs())
+        return gateway.logs().index(reply[1]["x-request-id"])
+
+    request = b"GET /v1/models HTTP/1.1\r\n\r\n"  # refused for having no key, with no wait for Redis
+    with connected(gateway) as flooder, connected(gateway) as other:
+        (worker,) = psutil.Process(gateway.webs[0].pid).children()
+        for client in (flooder, other):
+            client.send(PROBE)
+            client.reply()
+        flooder.send(request * 2000)
+        replies = [flooder.reply()]
+        worker.suspend()
+        try:
+            answered = len(gateway.logs())
+            other.send(request)
+        finally:
+            worker.resume()
+        replies += [flooder.reply() for _ in range(1999)]
+        assert {reply[0] for reply in replies} == {401}
+        passed_over = gateway.logs()[answered : position(other.reply())].count("\n")
+        assert passed_over < 10
+
+
+def test_slow_reader_gets_all_of_a_large_reply_and_a_silent_one_is_logged(start_gateway):
+    gateway = start_gateway(limits={"client_timeout_seconds": 3})
+    gateway.engine.reply = ["x" * 17_000] * 1000
+    with connected(gateway) as client:
+        client.send(head(gateway.key) + BODY)
+        assert client.file.readline().startswith(b"HTTP/1.1 200")
+        left = int(http.client.parse_headers(client.file)["content-length"])
+        assert left > 17_000_000
+        while left:  # for three times the timeout, at the least
+            data = client.file.read(min(left, 100_000))
+            assert data
+            left -= len(data)
+            time.sleep(0.06)
+        assert " 499 " not in gateway.logs()
+        client.send(head(gateway.key) + BODY)
+        wait_until(lambda: " 499 " in gateway.logs())

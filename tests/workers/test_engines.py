@@ -24,7 +24,7 @@ def test_client_that_leaves_frees_its_slot(gateway, stream, tokens_first):
     gateway.engine.hold(after=tokens_first)
     with gateway.raw_chat(stream=stream):
         wait_until(lambda: gateway.engine.running)
-    wait_until(lambda: gateway.engine.cancelled == 1, timeout=5)
+    wait_until(lambda: gateway.engine.cancelled == 1)
     gateway.wait_idle()
 
 
@@ -36,7 +36,7 @@ def test_client_that_leaves_while_waiting_never_starts(gateway, stream):
         wait_until(lambda: gateway.engine.running == 2)
         with gateway.raw_chat(stream=stream):
             wait_until(gateway.waiting)
-        wait_until(lambda: not gateway.waiting(), timeout=5)
+        wait_until(lambda: not gateway.waiting())
         gateway.engine.release()
     assert all(future.result().ok for future in running)
     assert len(gateway.engine.requests) == 2
@@ -71,8 +71,8 @@ def test_engines_never_get_more_than_their_slots_from_several_workers(start_gate
 
 
 @pytest.mark.parametrize("fault", ["cut", "ended", "error", "garbage"])
-def test_stream_that_breaks_raises_in_the_sdk(gateway, client, fault):
-    gateway.engine.faults, gateway.engine.fault_after = [fault], 3
+def test_stream_that_keeps_breaking_raises_in_the_sdk(gateway, client, fault):
+    gateway.engine.fault, gateway.engine.fault_after = fault, 2
     gateway.engine.hold(after=1)
     chunks = []
     with client.chat.completions.create(model="chat", messages=HI, stream=True) as stream:
@@ -105,9 +105,9 @@ def test_engine_that_is_down_loading_or_silent_gives_a_clear_error_and_comes_bac
     assert content(gateway.chat()) == HELLO
 
 
-def test_request_moves_to_another_backend_until_its_client_has_a_token(start_gateway):
+def test_request_moves_to_another_backend_before_and_after_its_client_has_a_token(start_gateway):
     faults = []  # shared, so that whichever engine is asked first fails
-    gateway = start_gateway(*[{"slots": 1, "faults": faults, "fault_after": 3, "pace": 0.01}] * 2)
+    gateway = start_gateway(*[{"slots": 1, "faults": faults, "fault_after": 5, "pace": 0.01}] * 2)
     first, second = gateway.engines
 
     def ask(fault, **fields):
@@ -122,7 +122,10 @@ def test_request_moves_to_another_backend_until_its_client_has_a_token(start_gat
     for temperature in (0, 1):
         assert content(ask("cut", temperature=temperature)) == HELLO
         assert len(first.requests) == len(second.requests) == 1
-    assert "error" in list(sse_data(ask("cut", stream=True)))[-1]
+    assert streamed_text(sse_data(ask("cut", stream=True))) == HELLO
+    assert len(first.requests) == len(second.requests) == 1
+    constrained = {"guided_regex": "[A-Za-z .]+"}  # which cannot be continued
+    assert "error" in list(sse_data(ask("cut", stream=True, **constrained)))[-1]
     assert len(first.requests) + len(second.requests) == 1
 
     first.stop()
@@ -170,7 +173,7 @@ def test_client_that_sent_a_stray_line_break_is_still_seen_to_leave(gateway):
     with gateway.raw_chat() as client:
         wait_until(lambda: gateway.engine.running)
         client.sendall(b"\r\n")
-    wait_until(lambda: gateway.engine.cancelled == 1, timeout=5)
+    wait_until(lambda: gateway.engine.cancelled == 1)
 
 
 def test_reply_larger_than_redis_will_publish_arrives_whole(start_gateway):

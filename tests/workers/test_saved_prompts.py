@@ -3,11 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llm_server.store.folding import fold
-from llm_server.store.purge import purge
-from llm_server.store.queue import cancel_account
-from llm_server.store.states import clear_states, saved_sizes
-from llm_server.store.usage import recent_requests
+from llm_server.accounts.purge import purge
+from llm_server.cache.snapshots import clear_snapshots, saved_sizes
+from llm_server.scheduler.cancellation import cancel_account
+from llm_server.usage.aggregation import aggregate
+from llm_server.usage.recent import recent_requests
 from tests.support import scripted_llama
 from tests.support.parts import wait_until
 from tests.support.scripted import Options
@@ -23,6 +23,7 @@ from tests.support.states import (
     usage,
     words,
 )
+from workers.save_policy import UNPROVEN_SAVES
 
 TOOLS = [{"type": "function", "function": {"name": "look", "description": words(100), "parameters": {}}}]
 both_formats = pytest.mark.parametrize("model", ["chat", "instruct"])
@@ -36,9 +37,10 @@ def started(tmp_path_factory, redis_url):
 
 @pytest.fixture
 def saving(started):
-    clear_states(started.store)
-    for key in started.store.redis.keys(started.store.names.state_gain + "*"):
-        started.store.redis.delete(key)
+    clear_snapshots(started.store)
+    names, redis = started.store.names, started.store.redis
+    for key in redis.keys(names.snapshot_timings + "*") + redis.keys(names.snapshot_lock + "unproven:*"):
+        redis.delete(key)
     started.account = f"user-{words(1)}{words(1)}"
     started.key = started.new_key(started.account)
     started.engine.actions.clear()
@@ -48,7 +50,7 @@ def saving(started):
 
 
 @pytest.fixture
-def slot_hook(monkeypatch):
+def slot_hook(monkeypatch, started):
     """slot_hook(action, function) calls the function before the engine next does that to a slot."""
     hooks = {}
 
@@ -56,7 +58,8 @@ def slot_hook(monkeypatch):
         hooks.pop(http.query.get("action"), lambda: None)()
         return scripted_llama.slot_action(engine, http)
 
-    monkeypatch.setitem(scripted_llama.ROUTES, "/slots/", route)
+    monkeypatch.setitem(scripted_llama.ROUTES, "/slots/", route)  # for engines that start later
+    monkeypatch.setitem(started.engine._server.routes, "/slots/", route)
     return hooks.__setitem__
 
 
@@ -65,18 +68,40 @@ def warm(gateway, system, **fields):
 
 
 @both_formats
-def test_prefix_seen_twice_is_saved_once_and_restored_after_a_restart(saving, model):
+def test_prefix_is_read_once_saved_by_itself_when_it_comes_back_and_restored_after_a_restart(saving, model):
     system, engine = words(400), saving.engine
     assert cached(saving.chat(turns(system, "One"), model=model, tools=TOOLS, tool_choice="none")) == 0
-    assert files(engine) == []
     displace(saving)
     before = engine.evaluated
     second = saving.chat(turns(system, "Two"), model=model, tools=TOOLS, tool_choice="none")
-    assert cached(second) == 0
-    assert engine.evaluated - before == usage(second)["prompt_tokens"]
+    assert engine.evaluated - before == read(second) < 20
     restart(saving)
     assert read(saving.chat(turns(system, "Three"), model=model, tools=TOOLS, tool_choice="none")) < 20
-    assert len(actions(engine, "save")) == len(actions(engine, "restore")) == len(files(engine)) == 1
+    assert actions(engine, "restore") == actions(engine, "save")
+    assert len(files(engine)) == 2
+
+
+def test_prompts_that_never_come_back_stop_being_saved_until_one_does(saving):
+    for _ in range(UNPROVEN_SAVES + 3):
+        usage(saving.chat(last := words(300)))
+    assert len(actions(saving.engine, "save")) == UNPROVEN_SAVES
+    usage(saving.chat(turns("", last, "Yes.", "And?")[1:]))
+    usage(saving.chat(words(300)))
+    assert len(actions(saving.engine, "save")) == UNPROVEN_SAVES + 2
+
+
+def test_prompt_seen_once_displaces_no_state_that_is_in_use(tmp_path, redis_url):
+    with saving_gateway(tmp_path, redis_url, prompt_cache={"max_files": 2}) as gateway:
+        warm(gateway, words(300))
+        [in_use] = files(gateway.engine)
+        for _ in range(3):
+            usage(gateway.chat(last := words(300)))
+        assert in_use in files(gateway.engine)
+        displace(gateway)
+        assert cached(gateway.chat(last)) > 300
+        both_used = files(gateway.engine)
+        usage(gateway.chat(words(300)))
+        assert files(gateway.engine) == both_used
 
 
 def test_restart_that_no_worker_has_noticed_is_followed_by_a_restore(saving):
@@ -115,12 +140,12 @@ def test_raw_prompts_with_a_common_start_leave_one_state(saving):
     for number in range(4):
         displace(saving)
         response = saving.post("/v1/completions", {"model": "chat", "prompt": f"{start} {words(40)}"})
-        assert (cached(response) >= 600) == (number >= 2)
+        assert (cached(response) >= 600) == (number >= 1)
     assert len(files(saving.engine)) == 1
 
 
 def test_short_prompts_cost_nothing(saving):
-    keys = saving.store.names.seen + "*"
+    keys = saving.store.names.seen_prefixes + "*"
     seen = [saving.store.redis.zcard(key) for key in saving.store.redis.keys(keys)]
     saving.engine.requests.clear()
     for _ in range(3):
@@ -164,7 +189,7 @@ def test_state_is_not_restored_into_other_weights(saving):
 
 def test_restore_that_reuses_nothing_is_no_hit_and_restoring_stops(saving):
     def reuses():
-        fold(saving.store)
+        aggregate(saving.store)
         return [entry.reuse for entry in recent_requests(saving.store) if entry.account == saving.account]
 
     warm(saving, system := words(400))
@@ -219,7 +244,7 @@ def test_job_cancelled_while_saving_leaves_nothing_to_restore(saving, slot_hook)
 
 
 def test_clearing_during_a_save_is_not_undone_by_it(saving, slot_hook):
-    slot_hook("save", lambda: clear_states(saving.store, saving.account))
+    slot_hook("save", lambda: clear_snapshots(saving.store, saving.account))
     warm(saving, words(400))
     assert files(saving.engine) == []
 

@@ -1,9 +1,10 @@
 import { h } from "./dom.js";
-import { bytes, count, duration, percent } from "./format.js";
-import { badge, dialog, facts, toast } from "./parts.js";
+import { bytes, count, duration, percent, plural } from "./format.js";
+import { action, badge, card, dialog, facts, name, pager, table, toast } from "./parts.js";
 import { change, get, mayChange } from "./session.js";
 import { CACHES, chosen, spanChoices, spanOf } from "./spans.js";
 
+const state = { offset: 0 };
 const KINDS = {
   response: {
     about: "Whole replies in Redis, replayed when the same request comes again.",
@@ -37,10 +38,37 @@ export default {
   title: "Caches",
   live: true,
   controls: spanChoices,
-  load: () => get("caches", chosen),
-  view: (data, refresh) =>
-    [["response", "saved", "document"], ["shared", "slot"]].map((row) => h("div.columns.thirds", row.map((kind) => cache(kind, data, refresh)))),
+  load: () => Promise.all([get("caches", chosen), get("caches/shares", state)]),
+  view: ([data, shared], refresh) => [
+    ...[["response", "saved", "document"], ["shared", "slot"]].map((row) => h("div.columns.thirds", row.map((kind) => cache(kind, data, refresh)))),
+    card(
+      "Shared document caches",
+      plural(shared.count, "cache"),
+      table(shareColumns(refresh), shared.shares, "Nobody shares a document cache.", (row) => `${row.owner} ${row.name}`),
+      pager(state, shared.count, refresh),
+    ),
+  ],
 };
+
+const shareColumns = (refresh) => [
+  ["Name", (row) => name(row.name)],
+  ["Model", (row) => name(row.model)],
+  ["Owner", (row) => name(row.owner)],
+  ["Shared with", ({ shared_with }) => (shared_with.team ? ["Team ", name(shared_with.team)] : "Everyone")],
+  ["#Documents", (row) => count(row.document_count)],
+  ["#Tokens", (row) => count(row.cached_tokens)],
+  mayChange() && ["#", (row) => action("Stop sharing", row.name, () => unshare(row, refresh))],
+];
+
+function unshare(row, refresh) {
+  async function act() {
+    await change("POST", "caches/unshare", { owner: row.owner, name: row.name });
+    toast(`${row.name} is private.`);
+    refresh();
+  }
+  const effect = h("p", "Its readers lose it at once. ", name(row.owner), " keeps it, and can share it again.");
+  dialog(`Stop sharing ${row.name}?`, effect, { verb: "Stop sharing", tone: "bad", act });
+}
 
 function cache(kind, data, refresh) {
   const { about, sizes, clearing, verb = "Clear" } = KINDS[kind];

@@ -29,4 +29,5 @@ export const time = clock({ timeStyle: "medium" });
 export const minute = clock({ timeStyle: "short" });
 export const date = clock({ dateStyle: "medium" });
 export const moment = clock({ dateStyle: "medium", timeStyle: "medium" });
+export const day = clock({ month: "short", day: "numeric" });
 export const dayAndMinute = clock({ month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });

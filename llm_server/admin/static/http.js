@@ -1,15 +1,19 @@
 // Talking to the server, now and again and again.
 
-// Throws an Error with a message to show, and the HTTP status if there was one.
+// Throws an Error with a message to show, and the HTTP status and error code if there were any.
 export async function send(url, options) {
   const response = await fetch(url, { signal: AbortSignal.timeout(30_000), ...options }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
+    throw error.name === "AbortError" ? error : new Error(unanswered(options?.method));
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   const message = body?.error?.message ?? `The server answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  throw Object.assign(new Error(message), { status: response.status, code: body?.error?.code });
 }
+
+// A change may have arrived although its answer did not.
+const unanswered = (method = "GET") =>
+  method === "GET" ? "The server cannot be reached." : "No answer came from the server, so this may or may not have been done.";
 
 // A key is checked first, because fetch reports a header that it cannot send as a network failure.
 export function bearer(key) {

@@ -1,11 +1,12 @@
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import { count, duration, percent, plural, rough } from "./format.js";
-import { bar, card, muted, name, table, tile } from "./parts.js";
+import { bar, card, muted, name, pageLink, table, tile } from "./parts.js";
 import { get } from "./session.js";
 import { CACHES, chosen, spanChoices, spanOf } from "./spans.js";
 
 const ANONYMOUS = "(anonymous)";
+const LINK_WORDS = { backends: "See the backends", caches: "See the caches", keys: "See the account", models: "See the models", queue: "See the queue", requests: "See the requests" };
 
 export default {
   title: "Overview",
@@ -16,16 +17,17 @@ export default {
     verdict(stats),
     tiles(stats),
     h("div.columns", accounts(stats), savings(stats)),
+    pausing(stats),
     h("div.columns.thirds", charts(stats)),
     totals(stats.totals),
   ],
 };
 
-function verdict({ ready, problems, backends, workers }) {
-  if (problems.length) {
-    const headline = h("b", ready ? "Needs attention. " : "Not serving. ");
-    const [href, label] = workers && backends.up === backends.total ? ["#requests", "See requests"] : ["#backends", "See backends"];
-    return h(`p.notice.${ready ? "warn" : "bad"}`, headline, problems.join(" "), " ", h("a", { href }, label));
+function verdict({ ready, warnings, backends, workers }) {
+  if (warnings.length || !ready) {
+    const link = ({ page, filters }) => [" ", pageLink(page, filters, LINK_WORDS[page])];
+    const items = warnings.map(({ text, links }) => h("li", text, links.map(link)));
+    return h(`div.notice.${ready ? "warn" : "bad"}`, { id: "warnings" }, h("b", ready ? "Needs attention." : "Not serving."), h("ul", items));
   }
   return h("p.notice.good", h("b", "All is well. "), `${plural(backends.up, "backend")} and ${plural(workers, "worker")} up.`);
 }
@@ -34,12 +36,25 @@ function tiles(stats) {
   const { queue, last_minute: lately } = stats;
   return h(
     "div.tiles",
-    tile("Waiting", count(queue.waiting), "in the queue now"),
+    tile("Waiting", count(queue.waiting), queue.paused ? `now, ${count(queue.paused)} of them paused` : "in the queue now"),
     tile("Estimated wait", duration(queue.estimated_wait_sec), "for a newcomer"),
-    tile("Busy slots", `${queue.running} / ${stats.slots}`, `on ${plural(stats.backends.up, "backend")}`),
+    tile("Busy slots", `${queue.running} / ${stats.slots}`, `${stats.backends.up} of ${plural(stats.backends.total, "backend")} up`),
     tile("Requests a second", rough(stats.requests_per_second), "last minute"),
     tile("Tokens a second", rough(stats.completion_tokens_per_second), "output, last minute"),
     tile("Errors", count(lately.errors), "last minute", lately.failed ? "bad" : lately.refused ? "warn" : ""),
+  );
+}
+
+function pausing(stats) {
+  const { pausing: { requests, pauses, paused_seconds, resume_seconds }, engine_seconds } = stats.window;
+  if (!pauses) return null;
+  const { words } = spanOf(stats);
+  return h(
+    "div.tiles",
+    { id: "pausing" },
+    tile("Pauses", count(pauses), `of ${plural(requests, "request")}, ${words}`),
+    tile("Time paused", duration(paused_seconds), `in all, ${words}`),
+    tile("What pausing cost", duration(resume_seconds), `${percent(engine_seconds ? resume_seconds / engine_seconds : 0)} of the engine time`),
   );
 }
 
@@ -96,8 +111,7 @@ function accounts({ accounts_now, accounts_today }) {
     ["#Running", (row) => some(row.running)],
     ["#Waiting", (row) => some(row.waiting)],
     ["#Requests", (row) => count(row.requests)],
-    ["#Engine time", (row) => duration(row.engine_seconds)],
-    ["", (row) => bar(row.engine_seconds ?? 0, most, "Share of engine time")],
+    ["#Engine time", (row) => [duration(row.engine_seconds), bar(row.engine_seconds ?? 0, most, "Share of engine time")]],
   ];
   return card("Who is using the machines", "now, and today (UTC)", table(columns, [...rows.values()], "No requests yet today."));
 }
@@ -109,8 +123,7 @@ function savings(stats) {
     ["Cache", ([kind]) => CACHES[kind]],
     ["#Hit rate", ([, saved]) => percent(saved.hit_rate)],
     ["#Tokens", ([, saved]) => count(saved.tokens)],
-    ["#Engine time", ([, saved]) => duration(saved.engine_seconds)],
-    ["", ([, saved]) => bar(saved.engine_seconds, most, "Share of time saved", "good")],
+    ["#Engine time", ([, saved]) => [duration(saved.engine_seconds), bar(saved.engine_seconds, most, "Share of time saved", "good")]],
   ];
   return card("What the caches saved", spanOf(stats).words, table(columns, rows));
 }

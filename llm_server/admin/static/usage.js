@@ -1,39 +1,44 @@
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import { count, duration, rough } from "./format.js";
-import { card, choices, muted, name, pager, table, tile } from "./parts.js";
-import { address, get } from "./session.js";
+import { card, choices, muted, name, once, pageLink, pager, table, tile, toast } from "./parts.js";
+import { address, call, get } from "./session.js";
 
 const DAY_MS = 86_400_000;
 const CHARTED_DAYS = 400;
 const isoDay = (ms) => new Date(ms).toISOString().slice(0, 10);
-const state = { from: isoDay(Date.now() - 29 * DAY_MS), to: isoDay(Date.now()), account: "", offset: 0 };
+// A day that is not chosen is left to the server, so that the period moves on at midnight.
+const filters = { from: "", to: "", account: "", team: "", offset: 0 };
 const view = { by: "account" };
+const dayInputs = {};
 
-export function usageLink(account, refresh) {
-  function onclick() {
-    Object.assign(state, { account, offset: 0 });
-    refresh?.();
-  }
-  return h("a", { href: "#usage", onclick }, name(account));
-}
+export const usageLink = (account) => link(account, { account });
+export const teamUsageLink = (team) => link(team, { team });
+const link = (text, only) => pageLink("usage", { from: filters.from, to: filters.to, ...only }, name(text));
 
 export default {
   title: "Usage",
+  filters,
   controls(refresh) {
+    if (filters.team) view.by = "account";
     const bound = (label, end) => {
-      const onchange = ({ target }) => refresh(Object.assign(state, { [end]: target.value, offset: 0 }));
-      return h("label.inline", label, h("input", { type: "date", value: state[end], onchange }));
+      const onchange = ({ target }) => refresh(Object.assign(filters, { [end]: target.value, offset: 0 }));
+      dayInputs[end] = h("input", { type: "date", value: filters[end], onchange });
+      return h("label.inline", label, dayInputs[end]);
     };
     return [bound("From", "from"), bound("To", "to")];
   },
-  load: () => get("usage", state),
+  async load() {
+    const used = await get("usage", filters);
+    for (const [end, input] of Object.entries(dayInputs)) if (!filters[end] && input !== document.activeElement) input.value = used[end];
+    return used;
+  },
   view(used, refresh) {
     const { total } = used;
-    const everybody = () => refresh(Object.assign(state, { account: "" }));
-    const { offset, ...period } = state;
+    const everybody = () => refresh(Object.assign(filters, { account: "", team: "" }));
+    const only = filters.account || filters.team;
     return [
-      state.account && h("p.toolbar", { "data-key": "only" }, "Only", h("b", name(state.account)), h("button.compact", { onclick: everybody }, "Show everybody")),
+      Boolean(only) && h("p.toolbar", { "data-key": "only" }, filters.team ? "Only the team" : "Only", h("b", name(only)), h("button.compact", { onclick: everybody }, "Show everybody")),
       h(
         "div.tiles",
         tile("Requests", count(total.requests), `${count(total.errors)} errors, ${count(total.cache_hits)} from cache`),
@@ -42,7 +47,7 @@ export default {
         tile("Engine time", duration(total.engine_seconds), "for which slots were held"),
       ),
       daily(used),
-      breakdown(used, address("usage.csv", period), refresh),
+      breakdown(used, refresh),
     ];
   },
 };
@@ -58,9 +63,10 @@ function daily({ from, to, days, total }) {
   return chart({ title: "Tokens a day (UTC)", points, lines, format: rough, when: isoDay, bars: true });
 }
 
-function breakdown(used, csv, refresh) {
+function breakdown(used, refresh) {
   const [first, rows] = {
-    account: [["Account", (row) => usageLink(row.account, refresh)], used.accounts],
+    account: [["Account", (row) => usageLink(row.account)], used.accounts],
+    team: [["Team", (row) => (row.team ? teamUsageLink(row.team) : muted("no team"))], used.teams],
     model: [["Model", (row) => (row.model ? name(row.model) : muted("refused early"))], used.models],
     day: [["Day", (row) => row.day], used.days.toReversed()],
   }[view.by];
@@ -76,11 +82,23 @@ function breakdown(used, csv, refresh) {
     figure("Unfinished", "unfinished_tokens"),
     figure("Engine time", "engine_seconds", duration),
   ];
-  const tabs = choices("Group by", [["account", "Account"], ["model", "Model"], ["day", "Day"]], view, "by", refresh);
+  const tabs = choices("Group by", [["account", "Account"], ["team", "Team"], ["model", "Model"], ["day", "Day"]], view, "by", refresh);
   return card(
     `By ${view.by}`,
-    h("div.toolbar", tabs, h("a.button", { href: csv, download: true }, "Export CSV")),
+    h("div.toolbar", tabs, h("button", { onclick: once(() => exportCsv(used)) }, "Export CSV")),
     table(columns, rows, "Nothing was used in these days."),
-    view.by === "account" && pager(state, used.count, refresh),
+    view.by === "account" && pager(filters, used.count, refresh),
   );
+}
+
+// A plain link could not tell of a failure, such as the end of the session.
+async function exportCsv({ from, to }) {
+  try {
+    const response = await call("GET", address("usage.csv", { ...filters, from, to, offset: 0 }), null, { signal: null });
+    const href = URL.createObjectURL(await response.blob());
+    h("a", { href, download: `usage-${from}-${to}.csv` }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  } catch (error) {
+    toast(`The export failed. ${error.message}`, "bad");
+  }
 }

@@ -1,138 +1,112 @@
-"""A conversation, from Anthropic's turns of content blocks."""
+"""Translates Anthropic's messages and content blocks into the gateway's messages."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
-import msgspec
 from msgspec import Struct
 
-from llm_server.api.fields.content import image_of
-from llm_server.api.fields.reading import paced
-from llm_server.errors import invalid, missing, unsupported
+from llm_server.api.fields.content import ContentReader, arguments_text
+from llm_server.api.fields.reading import enumerate_yielding
 from llm_server.generation import Image, Message, Role, ToolCall
+from llm_server.prompt.history import ends_in_question
 from llm_server.prompt.turns import joined
 
 # Claude Code opens its system prompt with this line, which differs between requests and so would
 # keep the engine from reusing any of the prompt.
 _BILLING_LINE = "x-anthropic-billing-header:"
+_ROLES: dict[str, Role] = {
+    "user": "user",
+    "assistant": "assistant",
+    "system": "system",
+    "developer": "system",
+}
+
+# Blocks have no declared shape: a new type of block may give a known field any kind of value.
+Block = dict[str, Any]
+Content = str | tuple[Block | str, ...] | Block
 
 
-class Source(Struct, gc=False):
-    type: str
-    media_type: str | None = None
-    data: str | None = None
-    url: str | None = None
-    content: "str | tuple[Block, ...] | None" = None
-
-
-class Block(Struct, gc=False):
-    """The fields of every kind of block, so that an unknown kind gets an error that names it."""
-
-    type: str
-    text: str | None = None
-    thinking: str | None = None
-    source: Source | str | None = None
-    title: str | None = None
-    context: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: dict[str, Any] | None = None
-    tool_use_id: str | None = None
-    content: "str | tuple[Block, ...] | dict[str, Any] | None" = None
-    is_error: bool | None = None
-    cache_control: dict[str, Any] | None = None
-
-
-Content = str | tuple[Block, ...]
-
-
-class Turn(Struct, gc=False):
-    role: Literal["user", "assistant", "system"]
+class MessageParam(Struct, gc=False):
+    role: str
     content: Content | None = None
 
 
-def system_messages(system: Content) -> list[Message]:
+def system_messages(system: Content, reader: ContentReader) -> list[Message]:
     messages = []
-    for index, block in paced(_blocks(system)):
-        if block.text and block.text.startswith(_BILLING_LINE):
-            block = Block(block.type, block.text.partition("\n")[2].lstrip("\n"))
-        if parts := joined(_parts(block, f"system[{index}]")):
+    for _, block in enumerate_yielding(_blocks(system)):
+        first, *rest = reader.parts(block)
+        if isinstance(first, str) and first.startswith(_BILLING_LINE):
+            first = first.partition("\n")[2].lstrip("\n")
+        if parts := joined([first, *rest]):
             messages.append(Message("system", parts))
     return messages
 
 
-def messages_of(turns: Sequence[Turn]) -> list[Message]:
-    """As at Anthropic, turns of one role in a row are one turn. Its tool results come first."""
+def messages_of(turns: Sequence[MessageParam], reader: ContentReader) -> list[Message]:
+    """Merge consecutive messages of one role, as Anthropic does. Their tool results come first."""
     messages: list[Message] = []
-    role: Role
-    for role, run in itertools.groupby(paced(turns), lambda numbered: numbered[1].role):
+    newest = len(turns) - 1 if ends_in_question([_last_role(turn) for turn in turns[-2:]]) else None
+    for role, run in itertools.groupby(enumerate_yielding(turns), _role):
+        earlier: list[Message] = []
         pieces: list[str | Image] = []
+        has_image = False
         thoughts: list[str] = []
         calls: list[ToolCall] = []
         results = len(messages)
         for index, turn in run:
             own: list[str | Image] = []
-            for number, block in paced(_blocks(turn.content)):
-                param = f"messages[{index}].content[{number}]"
-                if block.type == "tool_result" and role == "user":
-                    messages.append(_result(block, param))
-                elif block.type == "tool_use" and role == "assistant":
-                    calls.append(_call(block, param))
-                elif block.type in ("thinking", "redacted_thinking") and role == "assistant":
-                    thoughts.append(block.thinking or "")
+            for number, block in enumerate_yielding(_blocks(turn.content)):
+                kind = _type(block)
+                if kind == "tool_result" and role == "user":
+                    messages.append(_result(block, reader))
+                elif kind == "tool_use" and role == "assistant" and block.get("name"):
+                    call_id = str(block.get("id") or f"toolu_{index}_{number}")
+                    calls.append(ToolCall(call_id, str(block["name"]), arguments_text(block.get("input"))))
+                elif kind in ("thinking", "redacted_thinking") and role == "assistant":
+                    thoughts.append(reader.text(block.get("thinking") or ""))
                 else:
-                    own += filter(None, _parts(block, param))
+                    param = f"messages[{index}].content[{number}]" if index == newest else ""
+                    own += filter(None, reader.parts(block, param))
+            if own and turn.role not in _ROLES:
+                own.insert(0, f"[{turn.role[:60]}]\n")
+            if own and has_image:  # kept apart, so that an image that was refused becomes history
+                earlier.append(Message(role, joined(pieces)))
+                pieces, has_image = [], False
             pieces += ["\n\n", *own] if pieces and own else own
+            has_image |= role == "user" and any(isinstance(part, Image) for part in own)
+        messages += earlier
         if pieces or len(messages) == results:
             messages.append(Message(role, joined(pieces), "", "".join(thoughts), tuple(calls)))
     return messages
 
 
 def marks_cache(content: Content | None) -> bool:
-    return isinstance(content, tuple) and any(block.cache_control for block in content)
-
-
-def _blocks(content: Content | None) -> Sequence[Block]:
-    return (Block("text", content),) if isinstance(content, str) else content or ()
-
-
-def _parts(block: Block, param: str) -> list[str | Image]:
-    source = block.source
-    if block.type == "text":
-        return [block.text or ""]
-    if block.type not in ("image", "document"):
-        raise unsupported(param, f"a block of type {block.type[:60]!r} has no meaning here")
-    if not isinstance(source, Source):
-        raise missing(f"{param}.source")
-    param += ".source"
-    if block.type == "image":
-        if source.type != "base64":
-            raise unsupported(param, "this server fetches nothing, so send the image as base64")
-        return [image_of(f"data:{source.media_type};base64,{source.data or ''}", param)]
-    if source.type not in ("text", "content"):
-        raise unsupported(param, "the models here read no files, so send the document's text")
-    heading = [f"{line}\n" for line in (block.title, block.context) if line]
-    return [*heading, *_inner(source.data or source.content, param), "\n\n"]
-
-
-def _inner(content: Content | None, param: str) -> list[str | Image]:
-    blocks = paced(_blocks(content))
-    return [part for number, block in blocks for part in _parts(block, f"{param}.content[{number}]")]
-
-
-def _call(block: Block, param: str) -> ToolCall:
-    if not (block.id and block.name):
-        raise invalid(f"'{param}' needs an 'id' and a 'name'.", param, "missing_required_parameter")
-    return ToolCall(block.id, block.name, msgspec.json.encode(block.input or {}).decode())
-
-
-def _result(block: Block, param: str) -> Message:
-    if not block.tool_use_id:
-        raise invalid(f"'{param}' needs a 'tool_use_id'.", param, "missing_required_parameter")
-    if block.content and isinstance(block.content, dict):
-        raise invalid(f"'{param}.content' must be text or a list of blocks.", f"{param}.content")
-    parts = [] if isinstance(block.content, dict) else _inner(block.content, param)
-    return Message(
-        "tool", joined(["Error: " if block.is_error else "", *parts]), tool_call_id=block.tool_use_id
+    return isinstance(content, tuple) and any(
+        isinstance(block, dict) and block.get("cache_control") for block in content
     )
+
+
+def _blocks(content: object) -> Sequence[Any]:
+    if isinstance(content, tuple | list):
+        return content
+    return () if content is None else (content,)
+
+
+def _type(block: object) -> object:
+    return block.get("type") if isinstance(block, dict) else "text"
+
+
+def _role(numbered: tuple[int, MessageParam]) -> Role:
+    return _ROLES.get(numbered[1].role, "user")
+
+
+def _last_role(turn: MessageParam) -> str:
+    return "tool" if any(_type(block) == "tool_result" for block in _blocks(turn.content)) else turn.role
+
+
+def _result(block: Block, reader: ContentReader) -> Message:
+    blocks = enumerate_yielding(_blocks(block.get("content")))
+    parts = [part for _, inner in blocks for part in reader.parts(inner)]
+    heading = "Error: " if block.get("is_error") else ""
+    return Message("tool", joined([heading, *parts]), tool_call_id=str(block.get("tool_use_id") or ""))

@@ -7,6 +7,7 @@ from msgspec.json import encode
 
 from llm_server.errors import CONTEXT_EXCEEDED, GatewayError
 from llm_server.generation import (
+    CUT_SHORT,
     Done,
     Event,
     Finish,
@@ -16,11 +17,11 @@ from llm_server.generation import (
     ToolCall,
     ToolCallPart,
     Usage,
-    new_id,
 )
+from llm_server.usage.ids import reply_id
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
-_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
 _ERRORS = {
     401: "authentication_error",
     403: "permission_error",
@@ -39,7 +40,7 @@ def error_shape(error: GatewayError, request_id: str) -> dict[str, Any]:
     return {"type": "error", "error": details, "request_id": request_id}
 
 
-def message_reply(result: Result, model: str) -> dict[str, Any]:
+def message_reply(result: Result, model: str, request_id: str) -> dict[str, Any]:
     choice = result.choices[0]
     content: list[dict[str, Any]] = []
     if choice.reasoning:
@@ -47,16 +48,20 @@ def message_reply(result: Result, model: str) -> dict[str, Any]:
     if choice.text:
         content.append({"type": "text", "text": choice.text})
     for call in choice.tool_calls:
-        content.append(_tool_use(call.id, call.name, _input_of(call, cut=choice.finish == "length")))
+        content.append(_tool_use(call.id, call.name, _input_of(call, cut=choice.finish in CUT_SHORT)))
     ending = _ending(Finish(choice.finish, choice.stop))
-    return _empty_message(model) | {"content": content, **ending, "usage": _usage(result.usage)}
+    return _empty_message(model, request_id, result.usage) | {"content": content, **ending}
 
 
 class MessageEvents:
-    """One block is open at a time. All of a delta but its text is encoded when its block opens."""
+    """Encodes the stream, one content block at a time.
 
-    def __init__(self, model: str, request_id: str) -> None:
+    The fixed part of a block's deltas is encoded once, when the block opens.
+    """
+
+    def __init__(self, model: str, request_id: str, prompt_tokens: int) -> None:
         self._model = model
+        self._prompt_tokens = prompt_tokens
         self._request_id = request_id
         self._open: object = None  # Text, Reasoning, or the number of a call
         self._index = -1
@@ -64,7 +69,8 @@ class MessageEvents:
         self._finish = Finish("stop")
 
     def start(self) -> bytes:
-        return _frame("message_start", message=_empty_message(self._model))
+        message = _empty_message(self._model, self._request_id, Usage(self._prompt_tokens))
+        return _frame("message_start", message=message)
 
     def event(self, event: Event) -> bytes:
         if isinstance(event, Text):
@@ -115,16 +121,16 @@ def _frame(name: str, **fields: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
 
 
-def _empty_message(model: str) -> dict[str, Any]:
+def _empty_message(model: str, request_id: str, usage: Usage) -> dict[str, Any]:
     return {
-        "id": new_id("msg_"),
+        "id": reply_id("msg_", request_id),
         "type": "message",
         "role": "assistant",
         "model": model,
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": _usage(Usage()),
+        "usage": _usage(usage),
     }
 
 

@@ -5,12 +5,13 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from llm_server.api.anthropic.blocks import Content, Turn, marks_cache, messages_of, system_messages
-from llm_server.api.fields.forms import ANY_OBJECT, json_form, one_constraint, toolset_of
-from llm_server.api.fields.reading import Refused
+from llm_server.api.anthropic.blocks import Content, MessageParam, marks_cache, messages_of, system_messages
+from llm_server.api.fields.content import ContentReader
+from llm_server.api.fields.forms import ANY_OBJECT, json_constraint, one_constraint, toolset_of
+from llm_server.api.fields.reading import Preference, Refused
 from llm_server.api.fields.sampling import SamplerFields, sampling_of, stops_of, token_limit
 from llm_server.errors import missing, unsupported
-from llm_server.generation import Constraint, Request, Tool, Toolset
+from llm_server.generation import Constraint, Ignored, Request, Tool, Toolset
 
 _HOSTED = "this server runs no tools of its own"
 
@@ -23,8 +24,15 @@ class ToolEntry(Struct):
     strict: bool | None = None
     cache_control: dict[str, Any] | None = None
 
+    @property
+    def why_left_out(self) -> str:
+        """Anthropic's own tools come with no schema, so no other model can be told how to call them."""
+        return (
+            f"{_HOSTED}, and does not know {self.type[:60]!r}" if self.type and self.type != "custom" else ""
+        )
 
-class ToolChoice(Struct, frozen=True):
+
+class MessagesToolChoice(Struct, frozen=True):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -50,14 +58,14 @@ class Metadata(Struct, frozen=True):
 
 
 class MessagesBody(SamplerFields, kw_only=True):
-    messages: list[Turn]
+    messages: list[MessageParam]
     model: str = ""
     system: Content = ""
     max_tokens: int | None = None
     stream: bool = False
     stop_sequences: str | list[str | None] = ""
     tools: tuple[ToolEntry, ...] = ()
-    tool_choice: ToolChoice = ToolChoice()
+    tool_choice: MessagesToolChoice = MessagesToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
@@ -65,24 +73,27 @@ class MessagesBody(SamplerFields, kw_only=True):
     cache_control: dict[str, Any] | None = None
     document_cache: str = ""
 
+    bulk = ("messages", "system")
+
     refused: ClassVar[Mapping[str, Refused]] = {
         **SamplerFields.refused,
-        "mcp_servers": Refused(_HOSTED),
-        "container": Refused(_HOSTED),
+        "mcp_servers": Preference(_HOSTED),
+        "container": Preference(_HOSTED),
     }
 
     @property
     def warms_only(self) -> bool:
-        """Whether the prompt is to be read and kept, with no reply."""
+        """Whether the request only warms the prompt cache, and wants no reply."""
         return self.max_tokens == 0 and not self.stream
 
 
-def messages_request(body: MessagesBody) -> Request:
+def messages_request(body: MessagesBody, account: str) -> Request:
     constraints = {
-        "output_config.format": _form(body.output_config.format),
-        "output_format": _form(body.output_format),
+        "output_config.format": _output_constraint(body.output_config.format),
+        "output_format": _output_constraint(body.output_format),
     }
-    messages = (*system_messages(body.system), *messages_of(body.messages))
+    reader = ContentReader(account)
+    messages = (*system_messages(body.system, reader), *messages_of(body.messages, reader))
     return Request(
         body.model,
         messages=messages,
@@ -96,20 +107,31 @@ def messages_request(body: MessagesBody) -> Request:
         user=body.metadata.user_id or "",
         prompt_cache_key="cache_control" if _asks_to_cache(body) else "",
         document_cache=body.document_cache,
+        ignored=(*body.ignored, *_tools_left_out(body)),
     )
 
 
-def _form(given: OutputFormat | None) -> Constraint | None:
-    return json_form(given.schema or ANY_OBJECT) if given else None
+def _output_constraint(given: OutputFormat | None) -> Constraint | None:
+    return json_constraint(given.schema or ANY_OBJECT) if given else None
+
+
+def _tools_left_out(body: MessagesBody) -> list[Ignored]:
+    return [
+        Ignored(f"tools[{index}]", why)
+        for index, entry in enumerate(body.tools)
+        if (why := entry.why_left_out)
+    ]
 
 
 def _toolset(body: MessagesBody) -> Toolset | None:
-    tools = []
+    tools, choice = [], body.tool_choice
     for index, entry in enumerate(body.tools):
-        if entry.type and entry.type != "custom":
-            raise unsupported(f"tools[{index}]", f"{_HOSTED}, and does not know {entry.type[:60]!r}")
-        tools.append(Tool(entry.name, entry.description or "", entry.input_schema or {}, bool(entry.strict)))
-    choice = body.tool_choice
+        if not entry.why_left_out:
+            tools.append(
+                Tool(entry.name, entry.description or "", entry.input_schema or {}, bool(entry.strict))
+            )
+        elif choice.type == "tool" and choice.name == entry.name:
+            raise unsupported(f"tools[{index}]", f"'tool_choice' demands it, but {entry.why_left_out}")
     parallel = not choice.disable_parallel_tool_use
     if choice.type == "auto" or choice.type == "none":
         return toolset_of(tools, choice.type, parallel=parallel)
@@ -121,7 +143,7 @@ def _toolset(body: MessagesBody) -> Toolset | None:
 
 
 def _effort(body: MessagesBody) -> str:
-    """Engines take a level and no budget."""
+    """Map a thinking budget to an effort level, since engines take no budget."""
     if body.thinking.type == "disabled":
         return "none"
     budget = body.thinking.budget_tokens or 4096

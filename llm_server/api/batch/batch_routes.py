@@ -13,21 +13,21 @@ from llm_server.api.batch.driver import drive
 from llm_server.api.batch.endpoints import ENDPOINTS
 from llm_server.api.batch.file_routes import Lifetime, lifetime
 from llm_server.api.body import json_response
+from llm_server.api.context import current
 from llm_server.api.drivers import Drivers
-from llm_server.api.exchange import current
 from llm_server.api.fields.reading import Fields, read
-from llm_server.api.paging import Metadata, Page, query
+from llm_server.api.paging import CursorPage, Metadata, query
 from llm_server.api.responses.transcript import usage_of
 from llm_server.config import DAY
-from llm_server.errors import GatewayError, invalid, unsupported
+from llm_server.errors import invalid, unsupported
 from llm_server.generation import Usage
-from llm_server.store.batches import Batches, BatchRecord, batch_of
-from llm_server.store.files import Files
+from llm_server.records.batches import Batches, BatchRecord, batch_of
+from llm_server.records.files import Files
 
 blueprint = Blueprint("batches", __name__, url_prefix="/batches")
 
 _DRIVERS = "llm_server.batch_drivers"
-_ENDS = ("completed", "failed", "expired", "cancelled")
+_FINAL_STATUSES = ("completed", "failed", "expired", "cancelled")
 
 
 class Expiry(Struct):
@@ -51,7 +51,7 @@ def _start(state: BlueprintSetupState) -> None:
 
 @blueprint.post("")
 def create() -> Response:
-    batches, account = _open()
+    batches, account = _batches_and_account()
     pipeline, body = current().pipeline, read(current().body(Raw), BatchBody)
     if body.endpoint not in ENDPOINTS:
         raise unsupported("endpoint", f"a batch is for one of {', '.join(ENDPOINTS)}")
@@ -66,50 +66,46 @@ def create() -> Response:
         batches.new_id(), account, body.endpoint, file.id, body.metadata, now, now + DAY, seconds
     )
     current_app.extensions[_DRIVERS].start(batches.create(batch))
-    return json_response(_shown(batch))
+    return json_response(_as_json(batch))
 
 
 @blueprint.get("")
 def list_batches() -> Response:
-    batches, account = _open()
-    page = query(Page)
+    batches, account = _batches_and_account()
+    page = query(CursorPage)
     rows = batches.walk(account, "record", "cancel", after=page.after, newest_first=page.order == "desc")
-    return json_response(page.of(_shown(batch_of(*row)) for row in rows))
+    return json_response(page.of(_as_json(batch_of(*row)) for row in rows))
 
 
 @blueprint.get("/<id>")
 def retrieve(id: str) -> Response:
-    batches, account = _open()
-    return json_response(_shown(batches.find(account, id)))
+    batches, account = _batches_and_account()
+    return json_response(_as_json(batches.find(account, id)))
 
 
 @blueprint.post("/<id>/cancel")
 def cancel(id: str) -> Response:
-    batches, account = _open()
-    running = batches.find(account, id).status in ("validating", "in_progress")
-    lease = batches.cancel(id) if running else None
-    batch = batches.find(account, id)
+    batches, account = _batches_and_account()
+    batch, lease = batches.begin_cancelling(account, id)
     if lease:
         current_app.extensions[_DRIVERS].start(lease)
-    if "cancelling" not in batch.times:
-        raise GatewayError(409, "not_cancellable", f"A batch that is {batch.status} cannot be cancelled.")
-    return json_response(_shown(batch))
+    return json_response(_as_json(batch))
 
 
-def _open() -> tuple[Batches, str]:
-    exchange = current()
-    account = exchange.authenticate(stores=True).account.name
-    return Batches(exchange.pipeline.store, exchange.pipeline.config), account
+def _batches_and_account() -> tuple[Batches, str]:
+    ctx = current()
+    account = ctx.authenticate(stores=True).account.name
+    return Batches(ctx.pipeline.store, ctx.pipeline.config), account
 
 
-def _shown(batch: BatchRecord) -> dict[str, Any]:
+def _as_json(batch: BatchRecord) -> dict[str, Any]:
     progress = batch.progress
-    files = progress.files if batch.status in _ENDS else {}
+    files = progress.files if batch.status in _FINAL_STATUSES else {}
     return {
         "id": batch.id,
         "object": "batch",
         "endpoint": batch.endpoint,
-        "model": batch.model,
+        "model": batch.model or "",  # OpenAI's spec has no null here
         "input_file_id": batch.input_file_id,
         "completion_window": "24h",
         "status": batch.status,
@@ -120,7 +116,7 @@ def _shown(batch: BatchRecord) -> dict[str, Any]:
         "expires_at": batch.expires_at,
         **{
             f"{each}_at": batch.times.get(each)
-            for each in ("in_progress", "finalizing", "cancelling", *_ENDS)
+            for each in ("in_progress", "finalizing", "cancelling", *_FINAL_STATUSES)
         },
         "request_counts": {"total": batch.total, "completed": progress.completed, "failed": progress.failed},
         "usage": usage_of(Usage(progress.input_tokens, progress.output_tokens, progress.cached_tokens)),

@@ -1,8 +1,8 @@
-"""Takes a batch from wherever it has got to through to its end."""
+"""Runs a batch to its end, resuming from its saved progress."""
 
 import logging
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain
 
 from gevent.lock import Semaphore
@@ -11,17 +11,17 @@ from llm_server.api.batch.feeder import Feeder
 from llm_server.api.batch.journal import Journal
 from llm_server.api.batch.plan import Plan, write_plan
 from llm_server.config import DAY
-from llm_server.pacing import give_way
-from llm_server.pipeline import Pipeline
-from llm_server.store import disk
-from llm_server.store.batches import Batches, Problem, batch_of
+from llm_server.pipeline.core import Pipeline
+from llm_server.records import disk
+from llm_server.records.base import LeaseLost, RecordLease
+from llm_server.records.batches import Batches, Problem, batch_of
+from llm_server.records.files import FileRecord, Files
+from llm_server.runtime.pacing import yield_to_loop
 from llm_server.store.connection import StoreError
-from llm_server.store.files import FileRecord, Files
-from llm_server.store.records import Lease, LeaseLost
 
 log = logging.getLogger(__name__)
 
-# Why lines were left: the batch's last status, and the error that each of those lines gets.
+# By the reason why a batch stopped: its final status, and the error for each line that did not run.
 _ENDINGS = {
     "": ("completed", "", ""),
     "cancelled": ("cancelled", "batch_cancelled", "The batch was cancelled before this request had run."),
@@ -34,13 +34,13 @@ _ENDINGS = {
 }
 
 
-def drive(checking: Semaphore, pipeline: Pipeline, lease: Lease) -> None:
-    """`checking` lets a process check one file at a time, since that takes some memory for each line."""
-    Driver(pipeline, lease, checking).run()
+def drive(checking: Semaphore, pipeline: Pipeline, lease: RecordLease) -> None:
+    """`checking` limits a process to validating one file at a time, since that takes memory for each line."""
+    BatchDriver(pipeline, lease, checking).run()
 
 
-class Driver:
-    def __init__(self, pipeline: Pipeline, lease: Lease, checking: Semaphore) -> None:
+class BatchDriver:
+    def __init__(self, pipeline: Pipeline, lease: RecordLease, checking: Semaphore) -> None:
         self._pipeline = pipeline
         self._checking = checking
         self._lease = lease
@@ -55,6 +55,20 @@ class Driver:
         self._journal = Journal(self._batches, lease, self._batch, self._folder)
 
     def run(self) -> None:
+        try:
+            self._run_to_end()
+        except BaseException:  # also when its greenlet is killed
+            with suppress(StoreError):
+                self._remove_late_writes()
+            raise
+
+    def _remove_late_writes(self) -> None:
+        """A batch can be deleted, or ended by another driver, while this one is still writing."""
+        if not self._batches.is_active(self._batch.id):
+            ids = [self._batch.id, *self._batch.progress.files.values()]
+            disk.remove_unwanted(self._pipeline.store, self._folder.parent, ids)
+
+    def _run_to_end(self) -> None:
         batch = self._batch
         try:
             with closing(self._journal):
@@ -62,7 +76,7 @@ class Driver:
         except (LeaseLost, StoreError):
             raise
         except Exception as error:
-            # A disk that is full or away may come back, but not an input that has gone from it.
+            # A full or unmounted disk may recover, so retry later. A deleted input file fails the batch.
             gone = self._source.parent.is_dir() and not self._source.exists()
             if not gone and time.time() < batch.expires_at + DAY:
                 raise
@@ -76,6 +90,7 @@ class Driver:
 
     def _run(self) -> None:
         batch = self._batch
+        self._files.require_room()
         if not (batch.plan and (self._folder / batch.plan).exists() and self._journal.intact()):
             self._validate()
             if batch.problems:
@@ -84,6 +99,7 @@ class Driver:
             with self._source.open("rb") as source, (self._folder / batch.plan).open("rb") as order:
                 self._answer_all(Plan(source, order))
         for kind, id in batch.progress.files.items():
+            self._files.require_room(sum(batch.progress.segments[kind].values()))
             size = disk.in_thread(self._journal.gather, kind, self._files.path(id))
             now, seconds = int(time.time()), batch.output_seconds
             file = FileRecord(id, size, now, now + int(seconds), f"{batch.id}_{kind}.jsonl", "batch_output")
@@ -93,12 +109,12 @@ class Driver:
         batch, plan = self._batch, f"{self._lease.token}.plan"
         self._journal.start_again()
         with self._checking:
-            survey = write_plan(
+            report = write_plan(
                 self._source, self._folder / plan, batch.endpoint, self._pipeline.config.limits
             )
-        batch.problems = survey.problems
-        if not survey.problems:
-            batch.plan, batch.total, batch.model = plan, survey.total, survey.model
+        batch.problems = report.problems
+        if not report.problems:
+            batch.plan, batch.total, batch.model = plan, report.total, report.model
             if "cancelling" not in batch.times:
                 batch.become("in_progress")
             self._journal.save()
@@ -114,8 +130,8 @@ class Driver:
         for index in chain(journal.unanswered(), fresh):
             journal.skip(index, plan.line(index).custom_id, code, message)
             if index % 20 == 0:
-                give_way()
-        # The results' ids are settled first, so that a driver that takes over makes the same files.
+                yield_to_loop()
+        # Save the result files' ids first, so that a driver that takes over writes the same files.
         progress.files = {kind: self._files.new_id() for kind in progress.segments}
         if progress.ending != "cancelled":
             batch.become("finalizing")

@@ -9,23 +9,26 @@ from collections import deque
 import gevent
 from gevent.event import Event
 
+from llm_server.accounts.callers import Caller
 from llm_server.api.batch.endpoints import ENDPOINTS
 from llm_server.api.batch.journal import Journal
 from llm_server.api.batch.plan import Line, Plan
-from llm_server.api.drivers import FAULT_ATTEMPTS, is_engine_fault, pauses, will_pass
+from llm_server.api.causes import FailedRequest, report_failure
+from llm_server.api.drivers import FAULT_ATTEMPTS, backoff_delays, is_engine_fault, is_transient
 from llm_server.api.failures import as_gateway_error, openai_shape
 from llm_server.config import MIB
+from llm_server.errors import GatewayError
 from llm_server.generation import Usage
-from llm_server.pacing import give_way
-from llm_server.pipeline import Pipeline
-from llm_server.store.batches import BatchRecord
-from llm_server.store.callers import Caller
-from llm_server.terms import Delivery
+from llm_server.pipeline.admission import Delivery
+from llm_server.pipeline.core import Pipeline
+from llm_server.records.batches import BatchRecord
+from llm_server.runtime.pacing import yield_to_loop
+from llm_server.store.free_space import require_room
 
 LINES_PER_SLOT = 3
-WINDOW_BYTES = 32 * MIB  # of the lines in the queue, unless fewer would leave a slot empty
+WINDOW_BYTES = 32 * MIB  # the total size of queued lines, past which only one line per slot is queued
 SAVE_SECONDS = 0.2
-# A line is to blame if the engine fails on it so often, and each time has answered others meanwhile.
+# A line fails for good after this many engine faults between which the engine answered other lines.
 STRIKES = 3
 
 
@@ -35,22 +38,22 @@ class Feeder:
         self._batch = batch
         self._plan = plan
         self._journal = journal
-        self._again = deque(journal.unanswered())
+        self._resumed = deque(journal.unanswered())
         self._running: dict[int, gevent.Greenlet[..., None]] = {}
         self._bytes = 0
-        self._slots = 1  # until a line has shown its model
+        self._slots = 1  # until the first submitted line tells us the model's slots
         self._generated = 0
-        self._known: Caller | None = None
+        self._caller: Caller | None = None
         self._failure: Exception | None = None
         self._ended = Event()
 
     def run(self) -> str:
-        """Returns why lines are left: "expired", "full", or "" if none are."""
+        """Returns why the batch stopped early, "expired" or "full" (file quota), or "" if every line ran."""
         try:
             self._fill()
             while True:
                 self._ended.wait(SAVE_SECONDS)
-                self._known = None  # so that a change of tier or models applies
+                self._caller = None  # look the account up again, so that a change of tier or models applies
                 if self._failure:
                     raise self._failure
                 if not self._running:
@@ -59,14 +62,15 @@ class Feeder:
                     return "expired"
                 if self._journal.unsaved and not self._journal.save():
                     return "full"
+                require_room(self._pipeline.config.server.files_path, self._pipeline.config.storage)
         finally:
             self._ended.set()
             gevent.killall(list(self._running.values()))
 
     def _fill(self) -> None:
         while not self._ended.is_set() and len(self._running) < self._window:
-            if self._again:
-                index = self._again.popleft()
+            if self._resumed:
+                index = self._resumed.popleft()
             elif self._batch.progress.next < self._batch.total:
                 index = self._journal.take()
             else:
@@ -83,7 +87,7 @@ class Feeder:
     def _work(self, index: int) -> None:
         try:
             self._answer(index)
-            give_way()  # a line that is refused has waited for nothing
+            yield_to_loop()  # a refused line did no I/O, so a run of them would block other greenlets
             del self._running[index]
             self._bytes -= self._plan.size(index)
             self._fill()
@@ -93,7 +97,7 @@ class Feeder:
 
     def _answer(self, index: int) -> None:
         line, faults, strikes, generated = self._plan.line(index), 0, 0, self._generated
-        for pause in pauses():
+        for pause in backoff_delays():
             delivery = Delivery(batch=True)
             try:
                 body, usage = self._attempt(line, delivery)
@@ -105,8 +109,10 @@ class Feeder:
                 faults, strikes = faults + 1, strikes + (self._generated > generated)
                 generated = self._generated
             if not (
-                will_pass(error) or (is_engine_fault(error) and faults < FAULT_ATTEMPTS and strikes < STRIKES)
+                is_transient(error)
+                or (is_engine_fault(error) and faults < FAULT_ATTEMPTS and strikes < STRIKES)
             ):
+                self._report(line, delivery, error)
                 body = openai_shape(error)
                 return self._journal.answer(
                     index, line.custom_id, error.status, delivery.request_id, body, Usage()
@@ -114,10 +120,20 @@ class Feeder:
             time.sleep(pause)
         return None
 
+    def _report(self, line: Line, delivery: Delivery, error: GatewayError) -> None:
+        failed = FailedRequest(
+            id=delivery.request_id,
+            route=f"POST {self._batch.endpoint} in {self._batch.id}",
+            account=self._batch.account,
+            body=bytes(line.body),
+            ms=round((time.monotonic() - delivery.arrived) * 1000),
+        )
+        report_failure(self._pipeline, failed, error)
+
     def _attempt(self, line: Line, delivery: Delivery) -> tuple[object, Usage]:
         pipeline = self._pipeline
-        caller = self._known = self._known or pipeline.callers.by_account(self._batch.account)
-        request, render = ENDPOINTS[self._batch.endpoint](line.body, pipeline, caller)
+        caller = self._caller = self._caller or pipeline.callers.by_account(self._batch.account)
+        request, render = ENDPOINTS[self._batch.endpoint](line.body, pipeline, caller, delivery.request_id)
         with pipeline.submit(request, caller, delivery) as reply:
             slots = sum(info.slots for info in pipeline.catalog.known(reply.name).infos)
             self._slots = max(1, min(slots, caller.tier.max_running or slots))

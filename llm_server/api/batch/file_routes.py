@@ -14,51 +14,54 @@ from flask import Blueprint, Response
 from flask.blueprints import BlueprintSetupState
 from msgspec import Meta, Struct, field
 
-from llm_server.api.batch.upload import CHUNK, receive
-from llm_server.api.body import json_response, misfit
-from llm_server.api.exchange import current
-from llm_server.api.paging import Page, query
-from llm_server.config import DAY
-from llm_server.errors import GatewayError, invalid, unsupported
-from llm_server.pacing import give_way
-from llm_server.pipeline import Pipeline
-from llm_server.store import disk
+from llm_server.api.body import json_response, validation_error
+from llm_server.api.context import current
+from llm_server.api.paging import CursorPage, query
+from llm_server.api.upload import CHUNK, disk_failed, receive
+from llm_server.config import DAY, MIB
+from llm_server.errors import invalid, unsupported
+from llm_server.pipeline.core import Pipeline
+from llm_server.records import disk
+from llm_server.records.files import FileRecord, Files
+from llm_server.runtime.pacing import yield_to_loop
 from llm_server.store.connection import StoreError
-from llm_server.store.files import FileRecord, Files
 
 log = logging.getLogger(__name__)
 blueprint = Blueprint("files", __name__, url_prefix="/files")
 
 Lifetime = Annotated[int, Meta(ge=1, le=30 * DAY)]
+MAX_FILE_BYTES = 200 * MIB
 MAX_NAME_LENGTH = 255
-TIDY_SECONDS = 600
+CLEANUP_SECONDS = 600
 
 
-class Form(Struct):
+class UploadForm(Struct):
     purpose: str
     anchor: Literal["created_at"] = field(default="created_at", name="expires_after[anchor]")
     seconds: Lifetime | None = field(default=None, name="expires_after[seconds]")
 
 
-class FilePage(Page):
+class FilePage(CursorPage):
     purpose: str = ""
 
 
 @blueprint.record_once
 def _start(state: BlueprintSetupState) -> None:
     pipeline = state.app.extensions["llm_server"]
-    pipeline.background.spawn(_tidy, pipeline)
+    pipeline.background.spawn(_remove_orphans_forever, pipeline)
 
 
 @blueprint.post("")
 def upload() -> Response:
-    files, account = _open()
+    files, account = _files_and_account()
     id = files.new_id()
     files.reserve(account, id, 0)
     try:
         with disk.create(files.path(id)) as file:
-            filename, fields = receive(file, partial(files.reserve, account, id))
-            form, size = _checked(filename, fields), file.tell()
+            filename, fields = receive(
+                file, MAX_FILE_BYTES, files.require_room, partial(files.reserve, account, id)
+            )
+            form, size = _checked(filename, fields.to_dict()), file.tell()
             disk.sync(file)
         seconds, now = lifetime(current().pipeline, form.seconds), int(time.time())
         record = FileRecord(id, size, now, now + int(seconds), filename, form.purpose)
@@ -67,35 +70,35 @@ def upload() -> Response:
         with suppress(StoreError):
             files.drop(id)
         if isinstance(error, OSError):
-            raise _disk_failed(error) from None
+            raise disk_failed(error) from None
         raise
-    return json_response(_shown(record))
+    return json_response(_as_json(record))
 
 
 @blueprint.get("")
 def list_files() -> Response:
-    files, account = _open()
+    files, account = _files_and_account()
     page = query(FilePage)
     rows = files.walk(account, "record", after=page.after, newest_first=page.order == "desc")
     records = (msgspec.json.decode(row[0], type=FileRecord) for row in rows)
-    wanted = (_shown(record) for record in records if page.purpose in ("", record.purpose))
+    wanted = (_as_json(record) for record in records if page.purpose in ("", record.purpose))
     return json_response(page.of(wanted, 10_000, 10_000))
 
 
 @blueprint.get("/<id>")
 def retrieve(id: str) -> Response:
-    files, account = _open()
-    return json_response(_shown(files.find(account, id)))
+    files, account = _files_and_account()
+    return json_response(_as_json(files.find(account, id)))
 
 
 @blueprint.get("/<id>/content")
 def content(id: str) -> Response:
-    files, account = _open()
+    files, account = _files_and_account()
     record = files.find(account, id)
     try:
         file = files.path(record.id).open("rb")
     except OSError as error:
-        raise _disk_failed(error) from None
+        raise disk_failed(error) from None
     headers = {
         "content-length": str(record.bytes),
         "content-disposition": f"attachment; filename*=UTF-8''{quote(record.filename, safe='')}",
@@ -108,7 +111,7 @@ def content(id: str) -> Response:
 
 @blueprint.delete("/<id>")
 def delete(id: str) -> Response:
-    files, account = _open()
+    files, account = _files_and_account()
     files.drop(files.find(account, id).id)
     return json_response({"id": id, "object": "file", "deleted": True})
 
@@ -118,17 +121,17 @@ def lifetime(pipeline: Pipeline, asked: int | None) -> float:
     return min(asked or most, most)
 
 
-def _open() -> tuple[Files, str]:
-    exchange = current()
-    account = exchange.authenticate(stores=True).account.name
-    return Files(exchange.pipeline.store, exchange.pipeline.config), account
+def _files_and_account() -> tuple[Files, str]:
+    ctx = current()
+    account = ctx.authenticate(stores=True).account.name
+    return Files(ctx.pipeline.store, ctx.pipeline.config), account
 
 
-def _checked(filename: str, fields: dict[str, str]) -> Form:
+def _checked(filename: str, fields: dict[str, str]) -> UploadForm:
     try:
-        form = msgspec.convert(fields, Form, strict=False)
+        form = msgspec.convert(fields, UploadForm, strict=False)
     except msgspec.ValidationError as error:
-        raise misfit(error) from None
+        raise validation_error(error) from None
     if form.purpose != "batch":
         raise unsupported("purpose", "only batches use files here, so it must be 'batch'")
     if len(filename) > MAX_NAME_LENGTH:
@@ -136,26 +139,21 @@ def _checked(filename: str, fields: dict[str, str]) -> Form:
     return form
 
 
-def _shown(record: FileRecord) -> dict[str, Any]:
+def _as_json(record: FileRecord) -> dict[str, Any]:
     return msgspec.structs.asdict(record) | {"object": "file", "status": "processed"}
 
 
 def _chunks(file: BinaryIO) -> Iterator[bytes]:
     while chunk := file.read(CHUNK):
         yield chunk
-        give_way()
+        yield_to_loop()
 
 
-def _disk_failed(error: OSError) -> GatewayError:
-    log.error("files_dir must be writable and the same for every web process: %s", error)
-    return GatewayError(503, "files_unavailable", f"The server cannot use its files_dir: {error.strerror}.")
-
-
-def _tidy(pipeline: Pipeline) -> None:
+def _remove_orphans_forever(pipeline: Pipeline) -> None:
     gevent.sleep(2)
     while True:
         try:
             disk.remove_orphans(pipeline.store, pipeline.config.server.files_path)
         except (StoreError, OSError) as error:
             log.warning("could not tidy files_dir: %s", error)
-        gevent.sleep(TIDY_SECONDS)
+        gevent.sleep(CLEANUP_SECONDS)

@@ -1,4 +1,4 @@
-"""What the document routes are sent, and what they answer. No I/O."""
+"""Request and response bodies of the document cache routes. No I/O."""
 
 import re
 from collections.abc import Mapping
@@ -8,8 +8,9 @@ from msgspec import Meta, Struct, field
 
 from llm_server.api.fields.reading import Fields, Refused
 from llm_server.api.openai.options import Options
+from llm_server.cache.documents import DocumentCache, Summary
+from llm_server.cache.shares import EVERYONE, Share
 from llm_server.errors import invalid
-from llm_server.store.documents import DocumentCache, Summary
 
 EXPORT_FORMAT = "llm-server.document-cache"
 EXPORT_VERSION = 1
@@ -18,21 +19,23 @@ MAX_DOCUMENTS = 10_000  # in one request
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 
 
-class GivenDocument(Struct, gc=False):
+class InputDocument(Struct, gc=False):
     text: str
     id: Annotated[str, Meta(max_length=500)] | int | None = None
     metadata: dict[str, Any] | None = None
 
 
-GivenDocuments = Annotated[list[GivenDocument], Meta(max_length=MAX_DOCUMENTS)]
+InputDocuments = Annotated[list[InputDocument], Meta(max_length=MAX_DOCUMENTS)]
 
 
 class AddBody(Fields, kw_only=True):
-    documents: GivenDocuments
+    documents: InputDocuments
+
+    bulk = ("documents",)
 
 
 class CreateBody(Fields, kw_only=True):
-    """An export is such a body too."""
+    """Creates a cache. An exported cache has the same shape, so this also imports one."""
 
     format: str = EXPORT_FORMAT
     version: int = EXPORT_VERSION
@@ -40,9 +43,11 @@ class CreateBody(Fields, kw_only=True):
     model: str = ""
     instructions: str = ""
     filters: Annotated[dict[str, Any], Meta(max_length=100)] = field(default_factory=dict)
-    documents: GivenDocuments
+    documents: InputDocuments
 
-    # Ignored like other unknown fields, it would let in the documents that it was meant to keep out.
+    bulk = ("documents", "instructions")
+
+    # Refuse this typo: ignoring it would admit the documents that it was meant to keep out.
     refused: ClassVar[Mapping[str, Refused]] = {"filter": Refused("the field is named 'filters'")}
 
     def check(self) -> None:
@@ -63,17 +68,38 @@ class CreateBody(Fields, kw_only=True):
 class QueryBody(Options, kw_only=True):
     query: str
 
+    bulk = ("query",)
+
     refused: ClassVar[Mapping[str, Refused]] = {
         **Options.refused,
         "tools": Refused("use /v1/chat/completions with 'document_cache'"),
     }
 
 
-def described(summary: Summary) -> dict[str, Any]:
+class ShareBody(Fields, kw_only=True):
+    team: Annotated[str, Meta(max_length=100)] = ""
+    everyone: bool = False
+
+    def audience(self) -> str:
+        if bool(self.team) == self.everyone:
+            raise invalid("Give either 'team', a team's name, or 'everyone': true.", "team")
+        return self.team or EVERYONE
+
+
+def shared_with(share: Share | None) -> dict[str, Any] | None:
+    """In the form of the ShareBody that made it."""
+    if share is None:
+        return None
+    return {"team": share.team} if share.team else {"everyone": True}
+
+
+def described(summary: Summary, owner: str, share: Share | None) -> dict[str, Any]:
     return {
         "object": "document_cache",
         "name": summary.name,
         "model": summary.model,
+        "owner": owner,
+        "shared_with": shared_with(share),
         "document_count": summary.count,
         "cached_tokens": summary.tokens,
         "bytes": summary.bytes,
@@ -82,14 +108,14 @@ def described(summary: Summary) -> dict[str, Any]:
     }
 
 
-def detailed(cache: DocumentCache) -> dict[str, Any]:
-    """All but the documents' text."""
+def detailed(cache: DocumentCache, owner: str, share: Share | None) -> dict[str, Any]:
+    """A cache as JSON, without the documents' text."""
     documents = [
         {"id": each.id, "metadata": each.metadata, "bytes": len(each.text.encode())}
         for each in cache.documents
     ]
     rest = {"instructions": cache.instructions, "filters": cache.filters, "documents": documents}
-    return described(cache.summary) | rest
+    return described(cache.summary, owner, share) | rest
 
 
 def exported(cache: DocumentCache) -> dict[str, Any]:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct, structs
 
-from llm_server.api.documents.bodies import CreateBody, GivenDocument
-from llm_server.api.fields.reading import paced
-from llm_server.documents import DEFAULT_INSTRUCTIONS
+from llm_server.api.documents.bodies import CreateBody, InputDocument
+from llm_server.api.fields.reading import enumerate_yielding
+from llm_server.cache.documents import VERSION, Document, DocumentCache, Summary
 from llm_server.errors import GatewayError, invalid
-from llm_server.store.documents import VERSION, Document, DocumentCache, Summary
+from llm_server.pipeline.documents import DEFAULT_INSTRUCTIONS
 
 MAX_FILTER_BYTES = 16_384
 
@@ -40,12 +40,12 @@ def empty_cache(body: CreateBody, model: str) -> DocumentCache:
     return DocumentCache(summary, body.instructions.strip() or DEFAULT_INSTRUCTIONS, body.filters, ())
 
 
-def revised(cache: DocumentCache, given: Sequence[GivenDocument]) -> Revision:
+def revised(cache: DocumentCache, given: Sequence[InputDocument]) -> Revision:
     """Sending a document again changes nothing, so a request that timed out can be repeated."""
     documents = {document.id: document for document in cache.documents}
     filters = {key: _values(wanted) for key, wanted in cache.filters.items()}
     filtered = 0
-    for index, each in paced(given):
+    for index, each in enumerate_yielding(given):
         if not each.text.strip():
             raise invalid(f"'documents[{index}].text' is empty.", f"documents[{index}].text")
         document = Document(each.text, _id_of(each), each.metadata or {})
@@ -72,7 +72,7 @@ def revised(cache: DocumentCache, given: Sequence[GivenDocument]) -> Revision:
     return Revision(cache, added, filtered, len(given) - added - filtered)
 
 
-def _id_of(given: GivenDocument) -> str:
+def _id_of(given: InputDocument) -> str:
     if given.id not in (None, ""):
         return str(given.id)
     content = msgspec.json.encode((given.text, given.metadata or {}), order="sorted")
@@ -80,7 +80,10 @@ def _id_of(given: GivenDocument) -> str:
 
 
 def _values(value: object) -> set[object]:
-    """A list, in a filter or in metadata, stands for any of its values. In Python, true would equal 1."""
+    """The values that a filter or a metadata field stands for: a list means any of its items.
+
+    Booleans are encoded, because in Python true would equal 1.
+    """
     return {
         msgspec.json.encode(each, order="sorted") if isinstance(each, list | dict | bool) else each
         for each in (value if isinstance(value, list) else [value])

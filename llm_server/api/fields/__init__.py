@@ -1,1 +1,1 @@
-"""Translation of the request fields that several dialects have. No I/O."""
+"""Translation of the request fields that several dialects have."""

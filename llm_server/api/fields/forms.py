@@ -13,23 +13,23 @@ Schema = dict[str, Any] | str  # some clients send a schema as JSON text
 ANY_OBJECT: Schema = {"type": "object"}
 
 
-def json_form(schema: Schema | None, whitespace: str | None = None) -> Constraint | None:
+def json_constraint(schema: Schema | None, whitespace: str | None = None) -> Constraint | None:
     if not schema:
         return None
     source = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
     return Constraint("json", source, whitespace)
 
 
-def text_form(kind: Literal["regex", "grammar"], source: str | None) -> Constraint | None:
+def text_constraint(kind: Literal["regex", "grammar"], source: str | None) -> Constraint | None:
     return Constraint(kind, source) if source else None
 
 
-def choice_form(choices: Sequence[str] | None) -> Constraint | None:
+def choice_constraint(choices: Sequence[str] | None) -> Constraint | None:
     return Constraint("choice", msgspec.json.encode(choices).decode()) if choices else None
 
 
 def one_constraint(candidates: Mapping[str, Constraint | None]) -> Constraint | None:
-    """The constraint that these fields give, if any. One that is given in two spellings counts once."""
+    """The constraint that these fields give, if any. The same one in two fields counts once."""
     given = {constraint: param for param, constraint in reversed(list(candidates.items())) if constraint}
     if not given:
         return None
@@ -42,7 +42,7 @@ def one_constraint(candidates: Mapping[str, Constraint | None]) -> Constraint | 
 
 
 def allowed_tools(tools: Sequence[Tool], names: set[str]) -> list[Tool]:
-    """Those of the tools that `tool_choice` names."""
+    """The tools that `tool_choice` allows by name."""
     if unknown := names - {tool.name for tool in tools}:
         problem = f"'tool_choice' names {min(unknown)[:140]!r}, which is not among the tools."
         raise invalid(problem, "tool_choice")
@@ -54,11 +54,15 @@ def toolset_of(
     choice: Literal["auto", "none", "required"] = "auto",
     named: str = "",
     parallel: bool = True,
+    param: str = "tools",
 ) -> Toolset | None:
     if not tools:
         if choice == "required":
             raise invalid("'tool_choice' demands a call, but there are no 'tools'.", "tool_choice")
         return None
+    by_name = {tool.name: tool for tool in tools}
+    # A repeat counts once. A different tool of the same name stays, for the check to refuse.
+    tools = [*by_name.values(), *[tool for tool in tools if tool != by_name[tool.name]]]
     toolset = Toolset(tuple(tools), choice, named, parallel)
-    check_toolset(toolset, "tools")
+    check_toolset(toolset, param)
     return toolset

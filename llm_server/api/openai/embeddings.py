@@ -2,18 +2,16 @@
 
 import math
 import struct
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Raw
-from msgspec.json import encode
+from msgspec import Meta
 
-from llm_server.api.fields.reading import Fields
+from llm_server.api.fields.reading import Fields, Preference, Refused
+from llm_server.api.json_pieces import lazy_array
 from llm_server.api.openai.prompts import Prompts, prompts_of
 from llm_server.errors import invalid
-from llm_server.generation import Request, Result
-from llm_server.pacing import give_way
-
-_STRETCH = 16  # vectors written before other users' streams run
+from llm_server.generation import Choice, Request, Result
 
 
 class EmbeddingBody(Fields, kw_only=True):
@@ -23,38 +21,47 @@ class EmbeddingBody(Fields, kw_only=True):
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     user: str = ""
 
+    bulk = ("input",)
+
+    refused: ClassVar[Mapping[str, Refused]] = {
+        "truncate_prompt_tokens": Preference("an input that is too long is refused, never cut")
+    }
+
 
 def embedding_request(body: EmbeddingBody) -> Request:
-    return Request(body.model, prompts=prompts_of(body.input, "input"), task="embed", user=body.user)
+    prompts = prompts_of(body.input, "input")
+    return Request(body.model, prompts=prompts, task="embed", user=body.user, ignored=body.ignored)
 
 
 def embedding_reply(result: Result, model: str, body: EmbeddingBody) -> dict[str, Any]:
-    """Each vector is already JSON, as a msgspec.Raw."""
-    data = []
-    for index, choice in enumerate(result.choices):
-        if index % _STRETCH == _STRETCH - 1:
-            give_way()
-        vector = _shortened(choice.vector, body.dimensions) if body.dimensions else choice.vector
-        embedding = encode(vector if body.encoding_format == "base64" else _floats(vector))
-        data.append({"object": "embedding", "index": index, "embedding": Raw(embedding)})
+    check_dimensions(result, body.dimensions)
+
+    def entry(index: int, choice: Choice) -> dict[str, Any]:
+        vector = shortened(choice.vector, body.dimensions)
+        embedding = vector if body.encoding_format == "base64" else floats(vector)
+        return {"object": "embedding", "index": index, "embedding": embedding}
+
     tokens = result.usage.prompt_tokens
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return {"object": "list", "data": data, "model": model, "usage": usage}
+    return {"object": "list", "data": lazy_array(entry, result.choices), "model": model, "usage": usage}
 
 
-def _floats(vector: bytes) -> tuple[float, ...]:
-    return struct.unpack(f"<{len(vector) // 4}f", vector)
-
-
-def _shortened(vector: bytes, dimensions: int) -> bytes:
-    """The first dimensions, scaled to length 1."""
-    size = len(vector) // 4
-    if dimensions > size:
+def check_dimensions(result: Result, dimensions: int | None) -> None:
+    size = min([len(choice.vector) // 4 for choice in result.choices])
+    if dimensions and dimensions > size:
         raise invalid(
             f"'dimensions' is {dimensions}, but the model's vectors have only {size}.", "dimensions"
         )
-    if dimensions == size:
+
+
+def floats(vector: bytes) -> tuple[float, ...]:
+    return struct.unpack(f"<{len(vector) // 4}f", vector)
+
+
+def shortened(vector: bytes, dimensions: int | None) -> bytes:
+    """The first dimensions, scaled to length 1."""
+    if not dimensions or 4 * dimensions == len(vector):
         return vector
-    kept = _floats(vector[: 4 * dimensions])
+    kept = floats(vector[: 4 * dimensions])
     length = math.hypot(*kept) or 1
     return struct.pack(f"<{dimensions}f", *[value / length for value in kept])

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
-from llm_server.api.fields.content import image_of
-from llm_server.api.fields.reading import paced
-from llm_server.errors import missing, unsupported
+from llm_server.api.fields.content import ContentReader, arguments_text
+from llm_server.api.fields.reading import enumerate_yielding
 from llm_server.generation import Image, Message, Role, ToolCall
+from llm_server.prompt.history import ends_in_question
 from llm_server.prompt.turns import joined
 
 _ROLES: dict[str, Role] = {
@@ -17,90 +16,78 @@ _ROLES: dict[str, Role] = {
     "developer": "system",
     "user": "user",
     "assistant": "assistant",
+    "model": "assistant",
     "tool": "tool",
     "function": "tool",
 }
 
 
-# These hold no cycles. Without gc=False, a long history would set off one collection after another.
-class ImageUrl(Struct, gc=False):
-    url: str
-
-
-class Part(Struct, gc=False):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-    image_url: ImageUrl | str | None = None
-
-
-class Called(Struct, gc=False):
-    name: str | None = None
-    arguments: str | dict[str, Any] | None = None
-
-
-class PastCall(Struct, gc=False):
-    id: str | None = None
-    function: Called | None = None
-
-
+# Decoded JSON has no cycles. gc=False keeps a long history from triggering many garbage collections.
 class ChatMessage(Struct, gc=False):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | tuple[Part | str, ...] | None = None
+    role: str
+    content: str | tuple[Any, ...] | dict[str, Any] | None = None
     name: str | None = None
     refusal: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: Any = None
     reasoning: Any = None
-    tool_calls: tuple[PastCall, ...] | Literal[""] | None = None
-    tool_call_id: str | None = None
-    function_call: Called | Literal[""] | None = None
-    audio: Any = None
+    tool_calls: tuple[dict[str, Any], ...] | Literal[""] | None = None
+    tool_call_id: str | int | None = None
+    function_call: dict[str, Any] | Literal[""] | None = None
+    audio: dict[str, Any] | Literal[""] | None = None
 
 
-def messages_of(given: Sequence[ChatMessage]) -> tuple[Message, ...]:
+def messages_of(given: Sequence[ChatMessage], reader: ContentReader) -> tuple[Message, ...]:
     messages = []
-    last_call = ""  # the legacy `function` role names no call: it answers the latest
-    for index, each in paced(given):
+    for index, each in enumerate_yielding(given):
+        role = _ROLES.get(each.role)
+        content = each.content or each.refusal or ()
+        parts = (content,) if isinstance(content, str) else _parts(given, index, reader)
         if each.audio:
-            raise unsupported(f"messages[{index}].audio", "the models here take no audio")
-        role, content = _ROLES[each.role], each.content or each.refusal or ()
-        parts = (content,) if isinstance(content, str) else _parts(content, index)
+            parts = joined([*parts, reader.part(each.audio | {"type": "audio"})])
         if role == "assistant":
-            calls = _calls(each, index) if each.tool_calls or each.function_call else ()
-            last_call = calls[-1].id if calls else ""
-            reasoning = each.reasoning_content or (each.reasoning if isinstance(each.reasoning, str) else "")
-            messages.append(Message(role, parts, each.name or "", reasoning, calls))
-        else:
-            answers = each.tool_call_id or last_call if role == "tool" else ""
+            messages.append(_assistant(each, parts, index, reader))
+        elif role:
+            answers = str(each.tool_call_id or "") if role == "tool" else ""
+            if role == "tool" and not answers and messages and len(messages[-1].tool_calls) == 1:
+                answers = messages[-1].tool_calls[0].id  # the older `function` role names no call
             messages.append(Message(role, parts, each.name or "", tool_call_id=answers))
+        else:  # a template would reject the role, drop the message, or write the role as markup
+            messages.append(Message("user", joined([f"[{each.role[:60]}]\n", *parts]), each.name or ""))
     return tuple(messages)
 
 
-def _parts(content: Sequence[Part | str], index: int) -> tuple[str | Image, ...]:
-    pieces: list[str | Image] = []
-    for number, part in paced(content):
-        if isinstance(part, str):
-            pieces.append(part)
-        elif part.type in ("text", "refusal"):
-            pieces.append(part.text or part.refusal or "")
-        elif part.type == "image_url":
-            url = part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url or ""
-            pieces.append(image_of(url, f"messages[{index}].content[{number}].image_url"))
-        else:
-            why = f"a part is 'text' or 'image_url', not {part.type[:40]!r}"
-            raise unsupported(f"messages[{index}].content[{number}]", why)
-    return joined(pieces)
+def _parts(given: Sequence[ChatMessage], index: int, reader: ContentReader) -> tuple[str | Image, ...]:
+    content = given[index].content or ()
+    is_newest = index == len(given) - 1 and ends_in_question([_ROLES.get(m.role, "") for m in given[-2:]])
+    return joined(
+        [
+            reader.part(part, f"messages[{index}].content[{number}]" if is_newest else "")
+            for number, part in enumerate_yielding(content if isinstance(content, tuple) else [content])
+        ]
+    )
 
 
-def _calls(message: ChatMessage, index: int) -> tuple[ToolCall, ...]:
-    if not message.tool_calls and message.function_call == Called():
-        return ()
-    calls = []
-    for number, call in paced(message.tool_calls or [PastCall(function=message.function_call or None)]):
-        if not call.function or not call.function.name:
-            field = f"tool_calls[{number}].function" if message.tool_calls else "function_call"
-            raise missing(f"messages[{index}].{field}.name")
-        arguments = call.function.arguments or {}
-        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-        calls.append(ToolCall(call.id or f"call_{index}_{number}", call.function.name, text))
-    return tuple(calls)
+def _assistant(
+    given: ChatMessage, parts: tuple[str | Image, ...], index: int, reader: ContentReader
+) -> Message:
+    calls, others = [], []
+    entries = given.tool_calls or ([{"function": given.function_call}] if given.function_call else ())
+    for number, entry in enumerate_yielding(entries):
+        if call := _call(entry, f"call_{index}_{number}"):
+            calls.append(call)
+        else:  # a hosted tool's call, or one that was cut off before its name
+            others.append(reader.text(entry))
+    thoughts = given.reasoning_content or given.reasoning
+    if others:
+        parts = joined([*parts, "\n" * bool(parts and any(others)), *others])
+    return Message(
+        "assistant", parts, given.name or "", reader.text(thoughts) if thoughts else "", tuple(calls)
+    )
+
+
+def _call(entry: dict[str, Any], default_id: str) -> ToolCall | None:
+    called = entry.get("function") or entry.get("custom")
+    if not isinstance(called, dict) or not called.get("name"):
+        return None
+    arguments = {"input": called["input"]} if "input" in called else called.get("arguments")
+    return ToolCall(str(entry.get("id") or default_id), str(called["name"]), arguments_text(arguments))

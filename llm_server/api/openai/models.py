@@ -2,14 +2,23 @@
 
 from typing import Any
 
-from llm_server.catalog import Catalog
-from llm_server.store.accounts import Account
+from llm_server.accounts.keys import Account
+from llm_server.pipeline.catalog import Catalog
+from llm_server.pipeline.core import Pipeline
+from llm_server.pipeline.listing import listed_names
 
 
-def model_list(catalog: Catalog, account: Account) -> dict[str, Any]:
-    data = [model_entry(catalog, shown, name) for shown, name in catalog.names_for(account).items()]
+def model_list(pipeline: Pipeline, account: Account) -> dict[str, Any]:
+    names = listed_names(pipeline, account)
+    data = [model_entry(pipeline.catalog, shown, name) for shown, name in names.items()]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     return {"object": "list", "data": data, "has_more": False, "first_id": first, "last_id": last}
+
+
+def model_named(pipeline: Pipeline, account: Account, asked: str) -> dict[str, Any]:
+    catalog = pipeline.catalog
+    listed = listed_names(pipeline, account) if "@" in asked else {}
+    return model_entry(catalog, asked, listed.get(asked) or catalog.resolve(asked, account))
 
 
 def model_entry(catalog: Catalog, shown: str, name: str) -> dict[str, Any]:
@@ -20,6 +29,7 @@ def model_entry(catalog: Catalog, shown: str, name: str) -> dict[str, Any]:
         "object": "model",
         "created": 0,  # no engine tells when its model was made
         "owned_by": "llm-server",
+        "task": model.tasks[0],
         "max_model_len": context,
         "type": "model",
         "display_name": shown,

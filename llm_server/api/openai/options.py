@@ -1,15 +1,22 @@
 """The fields that chat and raw completions share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from llm_server.api.fields.forms import ANY_OBJECT, Schema, choice_form, json_form, one_constraint, text_form
-from llm_server.api.fields.reading import Refused
+from llm_server.api.fields.forms import (
+    ANY_OBJECT,
+    Schema,
+    choice_constraint,
+    json_constraint,
+    one_constraint,
+    text_constraint,
+)
+from llm_server.api.fields.reading import Preference, Refused
 from llm_server.api.fields.sampling import SamplerFields, sampling_of, stops_of, token_limit
 from llm_server.errors import missing, unsupported
-from llm_server.generation import Constraint, Request
+from llm_server.generation import Constraint, Ignored, Request
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 
@@ -55,7 +62,8 @@ class Options(SamplerFields, kw_only=True):
     num_predict: int | None = None
     stop: str | list[str | None] = ""
     stop_sequences: str | list[str | None] = ""
-    user: str = ""
+    stopping_strings: str | list[str | None] = ""
+    user: str | int = ""
     safety_identifier: str = ""
     prompt_cache_key: str = ""
     document_cache: str = ""
@@ -69,13 +77,14 @@ class Options(SamplerFields, kw_only=True):
     guided_whitespace_pattern: str | None = None
     json_schema: Schema | None = None
     grammar: str | None = None
+    grammar_string: str | None = None
     regex: str | None = None
 
     refused: ClassVar[Mapping[str, Refused]] = {
         **SamplerFields.refused,
-        "truncate_prompt_tokens": Refused(_ONE_PROMPT),
+        "truncate_prompt_tokens": Preference(_ONE_PROMPT),
         "prompt_embeds": Refused("a prompt is text or token ids"),
-        "prompt_logprobs": Refused("only the reply's tokens have logprobs", ()),
+        "prompt_logprobs": Refused("use 'echo' with 'logprobs' on /v1/completions", ()),
         "structural_tag": Refused(_FORMS),
         "ebnf": Refused("give GBNF in 'grammar'"),
         "grammar_lazy": Refused("a grammar holds from the first token"),
@@ -86,10 +95,10 @@ class Options(SamplerFields, kw_only=True):
         return bool(self.stream_options and self.stream_options.include_usage)
 
 
-def request_of(body: Options, **particular: Any) -> Request:
-    """`particular` has the fields of Request that only one of the routes sets."""
+def request_of(body: Options, ignored: Sequence[Ignored] = (), **route_fields: Any) -> Request:
+    """`route_fields` has the fields of Request that only one of the routes sets."""
     if body.best_of not in (1, body.n):
-        raise unsupported("best_of", "every choice that is written is returned, so use 'n'")
+        ignored = (*ignored, Ignored("best_of", "every choice that is written is returned, so use 'n'"))
     return Request(
         body.model,
         n=body.n,
@@ -100,13 +109,16 @@ def request_of(body: Options, **particular: Any) -> Request:
             n_predict=body.n_predict,
             num_predict=body.num_predict,
         ),
-        stop=stops_of(body.stop, "stop") or stops_of(body.stop_sequences, "stop_sequences"),
+        stop=stops_of(body.stop, "stop")
+        or stops_of(body.stop_sequences, "stop_sequences")
+        or stops_of(body.stopping_strings, "stopping_strings"),
         sampling=sampling_of(body),
         constraint=_constraint_of(body),
-        user=body.safety_identifier or body.user,
+        user=body.safety_identifier or str(body.user),
         prompt_cache_key=body.prompt_cache_key,
         document_cache=body.document_cache,
-        **particular,
+        ignored=(*body.ignored, *ignored),
+        **route_fields,
     )
 
 
@@ -119,19 +131,22 @@ def _constraint_of(body: Options) -> Constraint | None:
         space = ""
     return one_constraint(
         {
-            "response_format": json_form(_schema_of(body.response_format), space),
-            "structured_outputs.json": json_form(outputs.json, space),
-            "structured_outputs.json_object": json_form(ANY_OBJECT if outputs.json_object else None, space),
-            "structured_outputs.regex": text_form("regex", outputs.regex),
-            "structured_outputs.choice": choice_form(outputs.choice),
-            "structured_outputs.grammar": text_form("grammar", outputs.grammar),
-            "guided_json": json_form(body.guided_json, space),
-            "guided_regex": text_form("regex", body.guided_regex),
-            "guided_choice": choice_form(body.guided_choice),
-            "guided_grammar": text_form("grammar", body.guided_grammar),
-            "json_schema": json_form(body.json_schema, space),
-            "grammar": text_form("grammar", body.grammar),
-            "regex": text_form("regex", body.regex),
+            "response_format": json_constraint(_schema_of(body.response_format), space),
+            "structured_outputs.json": json_constraint(outputs.json, space),
+            "structured_outputs.json_object": json_constraint(
+                ANY_OBJECT if outputs.json_object else None, space
+            ),
+            "structured_outputs.regex": text_constraint("regex", outputs.regex),
+            "structured_outputs.choice": choice_constraint(outputs.choice),
+            "structured_outputs.grammar": text_constraint("grammar", outputs.grammar),
+            "guided_json": json_constraint(body.guided_json, space),
+            "guided_regex": text_constraint("regex", body.guided_regex),
+            "guided_choice": choice_constraint(body.guided_choice),
+            "guided_grammar": text_constraint("grammar", body.guided_grammar),
+            "json_schema": json_constraint(body.json_schema, space),
+            "grammar": text_constraint("grammar", body.grammar),
+            "grammar_string": text_constraint("grammar", body.grammar_string),
+            "regex": text_constraint("regex", body.regex),
         }
     )
 

@@ -2,11 +2,11 @@
 
 from typing import cast
 
-from llm_server.api.fields.sampling import Whole
 from llm_server.errors import invalid
 from llm_server.generation import Prompt
+from llm_server.sampling import NonNegativeInt
 
-Prompts = str | tuple[str | Whole | tuple[Whole, ...], ...]
+Prompts = str | tuple[str | NonNegativeInt | tuple[NonNegativeInt, ...], ...]
 
 
 def prompts_of(given: Prompts, param: str) -> tuple[Prompt, ...]:

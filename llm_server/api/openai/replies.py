@@ -9,23 +9,17 @@ from msgspec.json import encode
 
 from llm_server.api.failures import openai_shape
 from llm_server.errors import GatewayError
-from llm_server.generation import Done, Event, Logprob, Text, Usage, new_id
+from llm_server.generation import Done, Event, Logprob, Text, Usage
+from llm_server.usage.ids import reply_id
 
 
-def heading(prefix: str, kind: str, model: str) -> dict[str, Any]:
+def heading(prefix: str, kind: str, model: str, request_id: str) -> dict[str, Any]:
     return {
-        "id": new_id(f"{prefix}-"),
+        "id": reply_id(f"{prefix}-", request_id),
         "object": kind,
         "created": int(time.time()),
         "model": model,
     }
-
-
-def renewed(answer: dict[str, Any]) -> dict[str, Any]:
-    """The same answer, as if it were given now."""
-    if "id" not in answer:
-        return answer
-    return answer | {"id": new_id(answer["id"].partition("-")[0] + "-"), "created": int(time.time())}
 
 
 def usage_of(usage: Usage) -> dict[str, Any]:
@@ -38,7 +32,11 @@ def usage_of(usage: Usage) -> dict[str, Any]:
 
 
 def logprobs_of(logprobs: Iterable[Logprob]) -> list[dict[str, Any]]:
-    return [_token(each) | {"top_logprobs": [_token(top) for top in each.top]} for each in logprobs]
+    return [logprob_of(each) for each in logprobs]
+
+
+def logprob_of(each: Logprob) -> dict[str, Any]:
+    return _token(each) | {"top_logprobs": [_token(top) for top in each.top]}
 
 
 class Chunks(ABC):
@@ -82,7 +80,8 @@ class Chunks(ABC):
         return self._frame(self.opening(index))
 
     def _frame(self, choice: dict[str, Any] | None) -> bytes:
-        return self._open + encode(choice) + self._close if choice else b""
+        # The hook writes a LazyArray at once, since an event is never long.
+        return self._open + encode(choice, enc_hook=list) + self._close if choice else b""
 
 
 def _token(each: Logprob) -> dict[str, Any]:

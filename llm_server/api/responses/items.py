@@ -1,17 +1,16 @@
-"""Items: the full form in which they are stored and listed, and the messages that they amount to."""
+"""Input and output items: their ids, and the form in which they are stored and listed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw
 
-from llm_server.api.fields.content import image_of
-from llm_server.api.fields.reading import paced
-from llm_server.api.responses.tools import CUSTOM_FIELD, flat_name
-from llm_server.errors import invalid, missing, unsupported
-from llm_server.generation import Image, Message, ToolCall
-from llm_server.prompt.turns import joined
+from llm_server.api.fields.content import ContentReader, arguments_text
+from llm_server.api.fields.reading import enumerate_yielding
+from llm_server.errors import invalid, missing, not_found, unsupported
+from llm_server.generation import Image
+from llm_server.prompt.history import note
 
 Item = dict[str, Any]
 
@@ -22,153 +21,137 @@ _PREFIXES = {
     "function_call_output": "fco",
     "custom_tool_call": "ctc",
     "custom_tool_call_output": "ctco",
+    "compaction": "cmp",
 }
+_ROLES = ("user", "assistant", "system", "developer")
+_DETAILS = ("auto", "low", "high", "original")
 
 
-class Part(Struct, gc=False):
-    type: str = "input_text"
-    text: str | None = None
-    refusal: str | None = None
-    image_url: str | None = None
-    detail: Literal["auto", "low", "high", "original"] | None = None
+class _CompactionTrigger(msgspec.Struct):
+    type: Literal["compaction_trigger"]
 
 
-Content = str | tuple[Part, ...] | None
-
-
-class GivenItem(Struct, gc=False):
-    type: str | None = None
-    id: str | None = None
-    role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: Content = None
-    summary: Content = None
-    call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    arguments: str | None = None
-    input: str | None = None
-    output: Content = None
+_decode = msgspec.json.Decoder(Item).decode
+_decode_trigger = msgspec.json.Decoder(_CompactionTrigger).decode
 
 
 def item_id(kind: str, response: str, index: int, *, given: bool = False) -> str:
-    """An item's id names its response, so a reference to it needs no index."""
-    return f"{_PREFIXES[kind]}_{response.removeprefix('resp_')}{given:d}{index:02x}"
+    """An item's id contains its response's id, so a reference is resolved without an index."""
+    return f"{_PREFIXES.get(kind, 'item')}_{response.removeprefix('resp_')}{given:d}{index:02x}"
 
 
 def origin_of(item: str) -> tuple[str, bool]:
-    """The response that an item's id names, and whether the item was given to it."""
+    """The id of the response that holds an item, and whether the item is part of its input."""
     digits = item.partition("_")[2]
     return f"resp_{digits[:32]}", digits[32:33] == "1"
 
 
-def items_of(given: Sequence[GivenItem], response: str, look_up: Callable[[str, str], Item]) -> list[Item]:
-    """`look_up` takes a reference's id and the name of its field."""
-    items, ids = [], set()
-    for index, each in paced(given):
-        param = f"input[{index}]"
-        kind = each.type or ("item_reference" if each.id and not (each.role or each.content) else "message")
+def string_of(item: Item, field: str) -> str:
+    value = item.get(field)
+    return value if isinstance(value, str) else ""
+
+
+def is_compaction_trigger(item: Raw) -> bool:
+    try:
+        _decode_trigger(item)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return False
+    return True
+
+
+def items_of(
+    given: Sequence[Raw], response: str, look_up: Callable[[str, str], Item | None], reader: ContentReader
+) -> Iterator[Item]:
+    """Input items in their stored form. `look_up(id, param)` resolves a reference to a stored item."""
+    ids, kind = set(), ""
+    for index, raw in enumerate_yielding(given):
+        param, is_last = f"input[{index}]", index == len(given) - 1
+        try:
+            each = _decode(raw)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise invalid(f"'{param}' is not a valid item: {error}.", param) from None
+        # Agents send a tool's images in a user message after its output, so that message is history too.
+        is_question = is_last and each.get("role") == "user" and not kind.endswith("_output")
+        id = string_of(each, "id")
+        is_reference = id and not (each.get("role") or each.get("content"))
+        kind = string_of(each, "type") or ("item_reference" if is_reference else "message")
         if kind == "item_reference":
-            item = dict(look_up(_required(each.id, param, "id"), param))
+            if not id:
+                raise missing(f"{param}.id")
+            found = look_up(id, param)
+            if is_last and not found:  # it is what the model is to answer, and so is not history
+                raise not_found(f"The stored item {id[:100]!r}", param)
+            item = dict(found) if found else _lost_item(id, reader)
         else:
-            item = {"type": kind, "id": each.id, "status": "completed"} | _fields(kind, each, param)
+            fields = _fields(kind, each, param, reader, is_question)
+            item = {"type": kind, "id": id, "status": "completed"} | fields
         # A list of items is paged by id, and some clients give all of theirs the same one.
         if not item["id"] or item["id"] in ids:
             item["id"] = item_id(item["type"], response, index, given=True)
-        ids.add(item["id"])
-        items.append(item)
-    return items
-
-
-def messages_of(items: Sequence[Item], instructions: str) -> tuple[Message, ...]:
-    messages = [Message.of("system", instructions)] if instructions else []
-    turn: list[Item] = []  # the assistant's reasoning, text and calls, which engines take as one message
-    calls: set[str] = set()
-    said = called = False
-    for _, item in paced(items):
-        kind = item["type"]
-        is_call = kind.endswith("_call")
-        assistants = is_call or kind == "reasoning" or item.get("role") == "assistant"
-        if not assistants or (said and not called and not is_call):
-            messages += [_assistant(turn)] if said or called else []
-            turn, said, called = [], False, False
-        if assistants:
-            turn.append(item)
-            said, called = said or kind == "message", called or is_call
-            if is_call:
-                calls.add(item["call_id"])
-        elif kind == "message":
-            messages.append(Message("user" if item["role"] == "user" else "system", _pieces(item["content"])))
-        elif item["call_id"] in calls:
-            messages.append(Message("tool", _pieces(item["output"]), tool_call_id=item["call_id"]))
         else:
-            problem = f"No call with the call_id {item['call_id'][:100]!r} comes before its output"
-            raise invalid(f"{problem}. Send the call too, or 'previous_response_id'.", "input")
-    return (*messages, _assistant(turn)) if said or called else tuple(messages)
+            ids.add(item["id"])
+        yield item
 
 
-def _fields(kind: str, given: GivenItem, param: str) -> Item:
+def _lost_item(id: str, reader: ContentReader) -> Item:
+    """Stands in for an earlier item that has expired, was never stored, or is another server's."""
+    kind = "reasoning" if id.startswith("rs_") else "message"  # lost reasoning needs no note
+    given = {"role": "user" if origin_of(id)[1] else "assistant", "content": note("item", "it is not stored")}
+    fields = _fields(kind, given if kind == "message" else {}, "", reader, is_question=False)
+    return {"type": kind, "id": id, "status": "completed"} | fields
+
+
+def _fields(kind: str, given: Item, param: str, reader: ContentReader, is_question: bool) -> Item:
+    """An item of a type that is not named here is stored as it came."""
     if kind == "message":
-        role = _required(given.role, param, "role")
+        if not (role := given.get("role")):
+            raise missing(f"{param}.role")
+        if role not in _ROLES:
+            raise invalid(f"'{param}.role' must be one of {', '.join(_ROLES)}.", f"{param}.role")
         text = "output_text" if role == "assistant" else "input_text"
-        return {"role": role, "content": _parts(given.content, text, f"{param}.content")}
+        newest = f"{param}.content" if is_question else ""
+        return {"role": role, "content": _parts(given.get("content"), text, reader, newest)}
     if kind == "reasoning":
         return {
-            "summary": _parts(given.summary, "summary_text", f"{param}.summary"),
-            "content": _parts(given.content, "reasoning_text", f"{param}.content"),
+            "summary": _parts(given.get("summary"), "summary_text", reader),
+            "content": _parts(given.get("content"), "reasoning_text", reader),
         }
-    if kind not in _PREFIXES:
-        raise unsupported(f"{param}.type", f"this server takes no items of the type {kind[:60]!r}")
-    fields: Item = {"call_id": _required(given.call_id, param, "call_id")}
-    if kind.endswith("_output"):
-        output = given.output or ""
-        parts = output if isinstance(output, str) else _parts(output, "input_text", f"{param}.output")
-        return fields | {"output": parts}
-    fields["name"] = _required(given.name, param, "name")
-    if given.namespace:
-        fields["namespace"] = given.namespace
-    if kind == "function_call":
-        return fields | {"arguments": given.arguments or "{}"}
-    return fields | {"input": given.input or ""}
+    fields: Item = {"call_id": string_of(given, "call_id")}
+    if kind in ("function_call_output", "custom_tool_call_output"):
+        output = "" if given.get("output") is None else given["output"]
+        return fields | {
+            "output": output if isinstance(output, str) else _parts(output, "input_text", reader)
+        }
+    if kind in ("function_call", "custom_tool_call"):
+        fields["name"] = string_of(given, "name")
+        if namespace := string_of(given, "namespace"):
+            fields["namespace"] = namespace
+        if kind == "function_call":
+            return fields | {"arguments": arguments_text(given.get("arguments"))}
+        return fields | {"input": reader.text(given.get("input"))}
+    if kind == "local_shell_call_output":  # the API has its call's id in `id`, which may be replaced here
+        given = given | {"call_id": fields["call_id"] or string_of(given, "id")}
+    return {name: value for name, value in given.items() if name not in ("type", "id") and value is not None}
 
 
-def _parts(content: Content, text: str, param: str) -> list[Item]:
-    """`text` is what a text part is called in this place."""
+def _parts(content: object, text: str, reader: ContentReader, newest: str = "") -> list[Item]:
+    """Content parts in their stored form: images, and the rest as parts of the type `text`.
+
+    `newest` is the content's path, if it is the user's newest message.
+    """
     parts: list[Item] = []
-    for index, part in paced([Part(text=content)] if isinstance(content, str) else content or ()):
-        if part.type in ("input_text", "output_text", "text", "refusal", "summary_text", "reasoning_text"):
-            parts.append({"type": text, "text": part.text or part.refusal or ""})
+    given = content if isinstance(content, list) else [] if content is None else [content]
+    for index, part in enumerate_yielding(given):
+        param = newest and f"{newest}[{index}]"
+        fields = part if isinstance(part, dict) else {}
+        if param and fields.get("type") == "input_file" and fields.get("file_id"):
+            raise unsupported(param, "an 'input_file' needs 'file_data', since uploads are only for batches")
+        piece = reader.part(part, param)
+        if isinstance(piece, Image) and text == "input_text":
+            detail = fields["detail"] if fields.get("detail") in _DETAILS else "auto"
+            parts.append({"type": "input_image", "image_url": piece.url, "detail": detail})
+        else:
+            parts.append({"type": text, "text": piece if isinstance(piece, str) else note("image")})
             if text == "output_text":
-                parts[-1]["annotations"] = []
-        elif part.type == "input_image" and text == "input_text":
-            image = image_of(part.image_url or "", f"{param}[{index}].image_url")
-            parts.append({"type": part.type, "image_url": image.url, "detail": part.detail or "auto"})
-        else:
-            raise unsupported(f"{param}[{index}]", f"this server takes no {part.type[:60]!r} part there")
+                parts[-1] |= {"annotations": [], "logprobs": []}
     return parts
-
-
-def _pieces(content: str | Sequence[Item]) -> tuple[str | Image, ...]:
-    if isinstance(content, str):
-        return joined([content])
-    return joined([part["text"] if "text" in part else Image(part["image_url"]) for part in content])
-
-
-def _assistant(turn: Sequence[Item]) -> Message:
-    said, thought, calls = [], [], []
-    for item in turn:
-        if item["type"] == "message":
-            said += item["content"]
-        elif item["type"] == "reasoning":
-            thought += [part["text"] for part in item["content"] or item["summary"]]
-        else:
-            arguments = item.get("arguments", "{}")
-            if "input" in item:
-                arguments = msgspec.json.encode({CUSTOM_FIELD: item["input"]}).decode()
-            calls.append(ToolCall(item["call_id"], flat_name(item.get("namespace"), item["name"]), arguments))
-    return Message("assistant", _pieces(said), reasoning="".join(thought), tool_calls=tuple(calls))
-
-
-def _required(value: str | None, item: str, field: str) -> str:
-    if not value:
-        raise missing(f"{item}.{field}")
-    return value

@@ -4,21 +4,30 @@ from functools import partial
 
 from flask import Blueprint, Response, current_app
 from flask.blueprints import BlueprintSetupState
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, structs
 from msgspec.json import encode
 
 from llm_server.api import streaming
 from llm_server.api.body import json_response
+from llm_server.api.context import RequestContext, current
+from llm_server.api.counting import count_prompt
 from llm_server.api.drivers import Drivers
-from llm_server.api.exchange import Exchange, current
 from llm_server.api.fields.reading import read
-from llm_server.api.paging import Page, query
-from llm_server.api.responses.background import Driver, Job, decode_record, follow, missing_response, resume
-from llm_server.api.responses.request import Record, ResponseBody
-from llm_server.api.responses.turn import Turn, TurnEvents, decode_items
-from llm_server.errors import invalid, not_found
-from llm_server.store.records import Lease
-from llm_server.store.responses import Responses
+from llm_server.api.paging import CursorPage, query
+from llm_server.api.responses.background import (
+    BackgroundWork,
+    ResponseDriver,
+    follow,
+    missing_response,
+    resume,
+)
+from llm_server.api.responses.compaction import compact, compaction_object, compaction_response
+from llm_server.api.responses.record import Record, decode_record
+from llm_server.api.responses.request import ResponseBody
+from llm_server.api.responses.turn import ResponseTurn, TurnEvents, decode_items
+from llm_server.errors import invalid, missing, not_found
+from llm_server.records.base import RecordLease
+from llm_server.records.responses import Responses
 
 blueprint = Blueprint("responses", __name__, url_prefix="/v1/responses")
 
@@ -37,21 +46,46 @@ def _start(state: BlueprintSetupState) -> None:
 
 @blueprint.post("")
 def create() -> Response:
-    exchange = current()
-    caller = exchange.authenticate()
-    body = read(exchange.body(Raw), ResponseBody)
-    turn = Turn(exchange.pipeline, caller, body)
-    if body.background:
-        return _in_background(exchange, caller.account.name, turn, body.stream)
-    reply = exchange.submit(turn.request, stream=body.stream)
-    if body.stream:
-        return streaming.stream(exchange, reply, TurnEvents(turn, reply.model))
+    ctx = current()
+    caller = ctx.authenticate()
+    body = read(ctx.body(Raw), ResponseBody)
+    turn = ResponseTurn(ctx.pipeline, caller, body, ctx.id)
+    background, stream = body.background, body.stream
+    del body  # or its items would stay in memory beside the turn's
+    if turn.compacts:
+        transcript = compaction_response(turn, compact(ctx, caller, turn))
+        return streaming.event_stream([transcript.frames()]) if stream else json_response(transcript.response)
+    if background:
+        return _in_background(ctx, caller.account.name, turn, stream)
+    reply = ctx.submit(turn.request, stream=stream)
+    if stream:
+        return streaming.stream(ctx, reply, TurnEvents(turn, reply.model))
     return json_response(turn.answer(reply))
+
+
+@blueprint.post("/compact")
+def compact_conversation() -> Response:
+    ctx = current()
+    caller = ctx.authenticate()
+    body = _unstored_body(ctx)
+    if not body.model:
+        raise missing("model")
+    turn = ResponseTurn(ctx.pipeline, caller, body, ctx.id, keeps_items=True)
+    return json_response(compaction_object(turn, compact(ctx, caller, turn)))
+
+
+@blueprint.post("/input_tokens")
+def input_tokens() -> Response:
+    ctx = current()
+    caller = ctx.authenticate()
+    turn = ResponseTurn(ctx.pipeline, caller, _unstored_body(ctx), ctx.id)
+    tokens = count_prompt(ctx.pipeline, turn.request, caller)
+    return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
 
 @blueprint.get("/<id>")
 def retrieve(id: str) -> Response:
-    store, account = _open()
+    store, account = _store_and_account()
     wanted, response = query(Retrieval), _response(store, account, id)
     if not wanted.stream:
         return json_response(response)
@@ -62,8 +96,8 @@ def retrieve(id: str) -> Response:
 
 @blueprint.get("/<id>/input_items")
 def input_items(id: str) -> Response:
-    store, account = _open()
-    page = query(Page)
+    store, account = _store_and_account()
+    page = query(CursorPage)
     items = decode_items(_fields(store, account, id, "input")[0])[:: -1 if page.order == "desc" else 1]
     if page.after:
         ids = [item["id"] for item in items]
@@ -75,7 +109,7 @@ def input_items(id: str) -> Response:
 
 @blueprint.post("/<id>/cancel")
 def cancel(id: str) -> Response:
-    store, account = _open()
+    store, account = _store_and_account()
     if not _response(store, account, id)["background"]:
         raise invalid("Only a response created with 'background' can be cancelled.")
     if lease := store.cancel(id):
@@ -85,33 +119,37 @@ def cancel(id: str) -> Response:
 
 @blueprint.delete("/<id>")
 def delete(id: str) -> Response:
-    store, account = _open()
+    store, account = _store_and_account()
     _fields(store, account, id)
     store.drop(id)
     _drivers().stop(id)
     return json_response({"id": id, "object": "response", "deleted": True})
 
 
-def _in_background(exchange: Exchange, account: str, turn: Turn, stream: bool) -> Response:
-    # It joins the queue first, so that whatever would refuse it does so now, with a real status.
-    reply = exchange.submit(turn.request, stream=stream, detached=True)
-    lease, record = Lease(turn.id), turn.record | {"model": reply.model}
-    job = Job(turn.request, stream, *exchange.cache_use)
+def _unstored_body(ctx: RequestContext) -> ResponseBody:
+    return structs.replace(read(ctx.body(Raw), ResponseBody), store=False, background=False)
+
+
+def _in_background(ctx: RequestContext, account: str, turn: ResponseTurn, stream: bool) -> Response:
+    # Submit before storing, so that a refusal reaches the client now, with its HTTP status.
+    reply = ctx.submit(turn.request, stream=stream, detached=True)
+    lease, record = RecordLease(turn.id), turn.record | {"model": reply.model}
+    job = BackgroundWork(turn.request, stream, *ctx.cache_use)
     try:
         turn.save(lease.token, record=encode(record), output=b"[]", request=encode(job))
     except BaseException:
         reply.close()
         raise
-    _drivers().start(lease, partial(Driver(exchange.pipeline, lease, account, record).run, job, reply))
+    _drivers().start(lease, partial(ResponseDriver(ctx.pipeline, lease, account, record).run, job, reply))
     if stream:
-        return streaming.event_stream(follow(exchange.pipeline, record, -1))
+        return streaming.event_stream(follow(ctx.pipeline, record, -1))
     return json_response(record | {"output": []})
 
 
-def _open() -> tuple[Responses, str]:
-    exchange = current()
-    account = exchange.authenticate(stores=True).account.name
-    return Responses(exchange.pipeline.store, exchange.pipeline.config), account
+def _store_and_account() -> tuple[Responses, str]:
+    ctx = current()
+    account = ctx.authenticate(stores=True).account.name
+    return Responses(ctx.pipeline.store, ctx.pipeline.config), account
 
 
 def _fields(store: Responses, account: str, id: str, *fields: str) -> list[bytes]:

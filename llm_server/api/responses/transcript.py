@@ -14,28 +14,30 @@ from msgspec.json import encode
 
 from llm_server.api.failures import openai_shape
 from llm_server.api.openai.replies import logprobs_of
+from llm_server.api.responses.builtin_tools import BUILTIN_CALLS
 from llm_server.api.responses.items import Item, item_id
-from llm_server.api.responses.request import Record, unfinished
+from llm_server.api.responses.record import Record, unfinished
 from llm_server.api.responses.tools import CUSTOM_FIELD, callable_tools
 from llm_server.errors import GatewayError
 from llm_server.generation import Done, Event, Finish, Logprob, Reasoning, Text, ToolCallPart, Usage
 
-# For each type of item: how the names of its events start, and the field that its pieces add up to.
+# By item type: the prefix of its events' names, and the field that its deltas add up to.
 _STREAMS = {
     "message": ("output_text", "text"),
     "reasoning": ("reasoning_text", "text"),
     "function_call": ("function_call_arguments", "arguments"),
     "custom_tool_call": ("custom_tool_call_input", "input"),
 }
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _FAILURES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # clients know only a few codes
 
 
-class _Open(Struct):
+class _OpenItem(Struct):
     """An item that is being written."""
 
     item: Item
     index: int
-    place: dict[str, Any]  # the fields by which an event points at its text
+    place: dict[str, Any]  # item_id, output_index and content_index, as its events carry them
     pieces: list[str] = field(default_factory=list)
     logprobs: list[dict[str, Any]] = field(default_factory=list)
 
@@ -49,9 +51,9 @@ class Transcript:
         self._after = after
         self._number = -1
         self._frames: list[bytes] = []
-        self._prose: _Open | None = None
-        self._calls: dict[int, _Open] = {}
-        self._cut_short = False
+        self._text_item: _OpenItem | None = None
+        self._calls: dict[int, _OpenItem] = {}
+        self._cut_short = ""  # why, if it was
 
     @property
     def response(self) -> Record:
@@ -62,28 +64,34 @@ class Transcript:
         frames, self._frames = self._frames, []
         return b"".join(frames)
 
-    def announce(self, name: str, status: str) -> None:
+    def write_status(self, name: str, status: str) -> None:
         self._write(f"response.{name}", {"response": self.record | unfinished(status) | {"output": []}})
 
     def add(self, events: Iterable[Event]) -> None:
         for event in events:
             if isinstance(event, Text):
                 if event.text or event.logprobs:
-                    self._grow(self._prose_of("message"), event.text, event.logprobs)
+                    self._append_delta(self._open_text_item("message"), event.text, event.logprobs)
             elif isinstance(event, Reasoning):
-                self._grow(self._prose_of("reasoning"), event.text)
+                self._append_delta(self._open_text_item("reasoning"), event.text)
             elif isinstance(event, ToolCallPart):
                 self._call(event)
             elif isinstance(event, Finish):
-                self._cut_short = event.reason == "length"
+                self._cut_short = _INCOMPLETE.get(event.reason, "")
             elif isinstance(event, Done):
                 self.usage = event.usage
+
+    def add_whole(self, item: Item) -> None:
+        """An item that has no deltas."""
+        for stage in ("added", "done"):
+            self._write(f"response.output_item.{stage}", {"output_index": len(self.output), "item": item})
+        self.output.append(item)
 
     def complete(self) -> None:
         self.close("incomplete" if self._cut_short else "completed")
         self.record["usage"] = usage_of(self.usage)
         if self._cut_short:
-            self.record["incomplete_details"] = {"reason": "max_output_tokens"}
+            self.record["incomplete_details"] = {"reason": self._cut_short}
         else:
             self.record["completed_at"] = int(time.time())
 
@@ -93,17 +101,17 @@ class Transcript:
         self.record |= unfinished("failed") | {"error": failure}
 
     def close(self, status: str) -> None:
-        """End the open items as they are in a response of this status."""
+        """Set the response's status, and end its open items to match."""
         if status == "completed" and all(item["type"] == "reasoning" for item in self.output):
-            self._prose_of("message")
-        for each in filter(None, [*self._calls.values(), self._prose]):
+            self._open_text_item("message")
+        for each in filter(None, [*self._calls.values(), self._text_item]):
             whole = status == "completed" or (status == "incomplete" and each.index < len(self.output) - 1)
             self._end(each, "completed" if whole else "incomplete")
-        self._prose, self._calls = None, {}
+        self._text_item, self._calls = None, {}
         self.record = self.record | {"status": status}
 
-    def sign_off(self, error: GatewayError | None = None) -> None:
-        """The last events. A stream that merely ends looks like success, so a failure is also an error."""
+    def write_final_events(self, error: GatewayError | None = None) -> None:
+        """A failure also writes an `error` event: to clients, a stream that just ends looks like success."""
         status = self.record["status"]
         if status == "cancelled":
             return self.interrupt(GatewayError(400, "response_cancelled", "The response was cancelled."))
@@ -116,40 +124,45 @@ class Transcript:
         fields = {"code": error.code, "message": error.message, "param": error.param}
         self._write("error", fields | openai_shape(error))
 
-    def _prose_of(self, kind: str) -> _Open:
-        if self._prose is None or self._prose.item["type"] != kind:
+    def _open_text_item(self, kind: str) -> _OpenItem:
+        if self._text_item is None or self._text_item.item["type"] != kind:
             fields: Item = {"role": "assistant"} if kind == "message" else {"summary": []}
-            self._prose = self._begin(kind, fields | {"content": []})
-            self._prose.place["content_index"] = 0
-            self._write("response.content_part.added", self._prose.place | {"part": _part(self._prose, "")})
-        return self._prose
+            self._text_item = self._begin(kind, fields | {"content": []})
+            self._text_item.place["content_index"] = 0
+            self._write(
+                "response.content_part.added", self._text_item.place | {"part": _part(self._text_item, "")}
+            )
+        return self._text_item
 
     def _call(self, part: ToolCallPart) -> None:
         if part.index not in self._calls:
             known = (each for each in callable_tools(self.record["tools"]) if each[0] == part.name)
             _, namespace, tool = next(known, ("", "", {"type": "function", "name": part.name}))
-            kind = "custom_tool_call" if tool["type"] == "custom" else "function_call"
-            fields = {"call_id": part.id, "name": tool["name"], _STREAMS[kind][1]: ""}
+            kind = "custom_tool_call" if tool["type"] == "custom" else f"{tool['type']}_call"
+            if builtin := BUILTIN_CALLS.get(kind):
+                fields = {"call_id": part.id} | builtin.call_fields("{}")
+            else:
+                fields = {"call_id": part.id, "name": tool["name"], _STREAMS[kind][1]: ""}
             self._calls[part.index] = self._begin(
                 kind, fields | {"namespace": namespace} if namespace else fields
             )
         call = self._calls[part.index]
-        if call.item["type"] == "custom_tool_call":
-            call.pieces.append(part.arguments)  # its text is known only once its JSON is whole
+        if call.item["type"] != "function_call":
+            call.pieces.append(part.arguments)  # its fields are known only once its JSON is whole
         elif part.arguments:
-            self._grow(call, part.arguments)
+            self._append_delta(call, part.arguments)
 
-    def _begin(self, kind: str, fields: Item) -> _Open:
-        if self._prose:
-            self._end(self._prose, "completed")
-            self._prose = None
+    def _begin(self, kind: str, fields: Item) -> _OpenItem:
+        if self._text_item:
+            self._end(self._text_item, "completed")
+            self._text_item = None
         index = len(self.output)
         item = {"id": item_id(kind, self.record["id"], index), "type": kind, "status": "in_progress"} | fields
         self.output.append(item)
         self._write("response.output_item.added", {"output_index": index, "item": item})
-        return _Open(item, index, {"item_id": item["id"], "output_index": index})
+        return _OpenItem(item, index, {"item_id": item["id"], "output_index": index})
 
-    def _grow(self, open: _Open, delta: str, logprobs: Iterable[Logprob] = ()) -> None:
+    def _append_delta(self, open: _OpenItem, delta: str, logprobs: Iterable[Logprob] = ()) -> None:
         kind, fields = open.item["type"], {**open.place, "delta": delta}
         open.pieces.append(delta)
         if kind == "message":
@@ -157,13 +170,23 @@ class Transcript:
             open.logprobs += fields["logprobs"]
         self._write(f"response.{_STREAMS[kind][0]}.delta", fields)
 
-    def _end(self, open: _Open, status: str) -> None:
+    def _end(self, open: _OpenItem, status: str) -> None:
         item, text = open.item, "".join(open.pieces)
+        if builtin := BUILTIN_CALLS.get(item["type"]):
+            item |= builtin.call_fields(text)
+            status = status if status == "completed" else builtin.unfinished
+        else:
+            self._end_text(open, text)
+        item["status"] = status
+        self._write("response.output_item.done", {"output_index": open.index, "item": item})
+
+    def _end_text(self, open: _OpenItem, text: str) -> None:
+        item = open.item
         stream, whole = _STREAMS[item["type"]]
         if item["type"] == "custom_tool_call":
             with suppress(msgspec.DecodeError, KeyError):
                 text = msgspec.json.decode(text, type=dict[str, str])[CUSTOM_FIELD]
-            self._grow(open, text)
+            self._append_delta(open, text)
         fields = {**open.place, whole: text}
         if item["type"] == "message":
             fields["logprobs"] = open.logprobs
@@ -175,8 +198,6 @@ class Transcript:
             self._write("response.content_part.done", open.place | {"part": item["content"][0]})
         else:
             item[whole] = text
-        item["status"] = status
-        self._write("response.output_item.done", {"output_index": open.index, "item": item})
 
     def _write(self, name: str, fields: dict[str, Any]) -> None:
         self._number += 1
@@ -195,7 +216,7 @@ def usage_of(usage: Usage) -> dict[str, Any]:
     }
 
 
-def _part(open: _Open, text: str) -> Item:
+def _part(open: _OpenItem, text: str) -> Item:
     if open.item["type"] == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": open.logprobs}

@@ -7,7 +7,7 @@ import pytest
 from llm_server.api.anthropic.request import MessagesBody, messages_request
 from llm_server.api.fields.reading import read
 from llm_server.generation import Image, Message, Tool, ToolCall, Toolset
-from tests.support.wire import refusal
+from tests.support.wire import refusal, under_strict_fields
 
 MARK = {"cache_control": {"type": "ephemeral"}}
 TOOLS = [{"name": "a", "input_schema": {"type": "object"}}]
@@ -15,7 +15,7 @@ TOOLS = [{"name": "a", "input_schema": {"type": "object"}}]
 
 def translate(**fields):
     body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
-    return messages_request(read(json.dumps(body).encode(), MessagesBody))
+    return messages_request(read(json.dumps(body).encode(), MessagesBody), "tester")
 
 
 def text(words, **more):
@@ -123,18 +123,20 @@ def test_thinking_becomes_an_effort(fields, effort):
     ("fields", "param"),
     [
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0]"),
+        (
+            {"tools": [{"type": "bash_1", "name": "b"}], "tool_choice": {"type": "tool", "name": "b"}},
+            "tools[0]",
+        ),
         ({"mcp_servers": [{"name": "x"}]}, "mcp_servers"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ({"max_tokens": 0, "stream": True}, "max_tokens"),
-        ({"messages": [user({"type": "server_tool_use"})]}, "messages[0].content[0]"),
-        ({"messages": [user({"type": "tool_result"})]}, "messages[0].content[0]"),
         ({"messages": [user({"type": "image", "source": {"type": "url"}})]}, "messages[0].content[0].source"),
         (
-            {"messages": [user({"type": "document", "source": {"type": "base64"}})]},
+            {"messages": [user({"type": "document", "source": {"type": "url"}})]},
             "messages[0].content[0].source",
         ),
         ({"output_config": {"format": {"schema": {"$ref": "#/nowhere"}}}}, "output_config.format"),
     ],
 )
 def test_a_refusal_names_its_field(fields, param):
-    assert refusal(translate, **fields).param == param
+    assert refusal(lambda: under_strict_fields(translate(**fields))).param == param

@@ -41,6 +41,7 @@ def test_batch_answers_each_line_with_the_sdk(gateway, client):
     client.files.delete(file.id)
     batch = batch_when(gateway, made.to_dict())
     assert (batch["status"], batch["metadata"]) == ("completed", {"job": "night"})
+    assert made.model == batch["model"] == ""
     assert batch["request_counts"] == {"total": 32, "completed": 30, "failed": 2}
     assert batch["created_at"] <= batch["in_progress_at"] <= batch["finalizing_at"] <= batch["completed_at"]
     bodies = {id: line["response"]["body"] for id, line in results_of(gateway, batch).items()}
@@ -70,10 +71,10 @@ def test_batch_answers_each_line_with_the_sdk(gateway, client):
         ("/v1/responses", {"input": "Hi", "max_output_tokens": 3}, Response),
     ],
 )
-def test_every_endpoint_runs_on_the_real_engine(real_gateway, endpoint, body, kind):
+def test_every_endpoint_runs_on_the_real_engine(shallow_gateway, endpoint, body, kind):
     line = {"custom_id": "a", "method": "POST", "url": endpoint, "body": {"model": "chat"} | body}
-    batch = batch_when(real_gateway, start_batch(real_gateway, [line], endpoint))
-    assert checked(kind, results_of(real_gateway, batch)["a"]["response"]["body"])["model"] == "chat"
+    batch = batch_when(shallow_gateway, start_batch(shallow_gateway, [line], endpoint))
+    assert checked(kind, results_of(shallow_gateway, batch)["a"]["response"]["body"])["model"] == "chat"
     assert (batch["model"], batch["error_file_id"]) == ("chat", None)
 
 

@@ -7,8 +7,9 @@ import openai
 import pytest
 from openai.types import FileDeleted, FileObject
 
-from llm_server.store.disk import remove_orphans
-from llm_server.store.purge import purge
+from llm_server.accounts.purge import purge
+from llm_server.records.batches import Batches
+from llm_server.records.disk import remove_orphans
 from tests.support.parts import wait_until
 from tests.support.stored import (
     CHAT,
@@ -150,3 +151,14 @@ def test_quotas_hold_and_a_purge_leaves_nothing(start_gateway):
     purge(gateway.store, gateway.config, "tester")
     wait_until(lambda: not gateway.engine.running and not on_disk(gateway))
     assert not stored_keys(gateway)
+
+
+def test_answers_that_come_after_their_batch_was_deleted_are_not_left_on_disk(gateway):
+    gateway.engine.hold()
+    batch = start_batch(gateway, [chat_line(1)])
+    wait_until(lambda: gateway.engine.running)
+    Batches(gateway.store, gateway.config).drop(batch["id"])
+    gateway.engine.release()
+    gateway.wait_idle()
+    assert gateway.chat().ok  # by now the driver has had the answer
+    wait_until(lambda: batch["id"] not in on_disk(gateway))

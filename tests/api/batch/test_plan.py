@@ -78,6 +78,7 @@ def test_whole_file_problems_are_named_once(plan):
     assert len(plan(b"no\n" * 1000)) == 100
 
 
+@pytest.mark.slow
 def test_a_file_may_have_50000_requests(plan):
     data = b"".join(b'{"custom_id":"%d","body":{}}\n' % number for number in range(50_001))
     assert [(problem.line, problem.code) for problem in plan(data)] == [(50_001, "too_many_tasks")]
@@ -98,3 +99,10 @@ def test_lines_that_share_a_prefix_become_neighbours(plan):
     assert len(set(ids)) == len(lines)
     assert len(list(groupby(ids, lambda id: id[:1]))) == 3
     assert len(list(groupby(ids, lambda id: id[:3]))) == 12
+
+
+def test_line_is_held_to_the_limits_of_a_body_before_it_is_decoded(plan):
+    dense = chat_line("b", "Hi") | {"body": {"messages": [{}] * 200_000}}
+    (problem,) = plan(jsonl([LINES[0], dense]))
+    assert problem.message.startswith("Line 2: The JSON has more objects and arrays")
+    assert all("max_json_values" in problem.message for problem in plan(CLEAN, max_json_values=5))

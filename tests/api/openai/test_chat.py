@@ -1,5 +1,6 @@
 """Chat completions through the whole gateway, on the scripted engine."""
 
+import itertools
 import json
 
 import openai
@@ -64,12 +65,14 @@ def test_a_second_turn_reports_the_reused_prefix(gateway):
 
 
 def test_several_choices_are_numbered_whole_and_streamed(gateway, client):
-    gateway.engine.reply = lambda seen: f"Reply {len(gateway.engine.requests)}"
-    reply = whole(gateway.chat(n=2))
-    assert [(each.index, each.message.content) for each in reply.choices] == [(0, "Reply 1"), (1, "Reply 2")]
+    numbers = itertools.count(1)  # Choices spread over idle slots, so either may reach the engine first.
+    gateway.engine.reply = lambda seen: f"Reply {next(numbers)}"
+    choices = whole(gateway.chat(n=2)).choices
+    assert [each.index for each in choices] == [0, 1]
+    assert sorted(each.message.content for each in choices) == ["Reply 1", "Reply 2"]
     with client.chat.completions.stream(model="chat", messages=HI, n=2) as stream:
         choices = stream.get_final_completion().choices
-    assert [(each.message.role, each.message.content, each.finish_reason) for each in choices] == [
+    assert sorted((each.message.role, each.message.content, each.finish_reason) for each in choices) == [
         ("assistant", "Reply 3", "stop"),
         ("assistant", "Reply 4", "stop"),
     ]

@@ -13,7 +13,7 @@ from llm_server.api.fields.reading import read
 from llm_server.api.openai.chat import ChatBody, chat_request
 from llm_server.errors import GatewayError
 from llm_server.generation import Constraint, Image, Message, Sampling, Tool, ToolCall, Toolset
-from tests.support.wire import refusal
+from tests.support.wire import refusal, under_strict_fields
 
 PNG = "data:image/png;base64,iVBORw0KGgo="
 SCHEMA = {"type": "object", "properties": {"b": {"type": "integer"}, "a": {"enum": ["北京"]}}}
@@ -23,7 +23,7 @@ FIELDS = sorted({*ChatBody.__struct_fields__, *ChatBody.refused} - {"messages"})
 
 def translate(**fields):
     body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
-    return chat_request(read(json.dumps(body).encode(), ChatBody))
+    return chat_request(read(json.dumps(body).encode(), ChatBody), "tester")
 
 
 def user(*parts):
@@ -65,6 +65,11 @@ def test_nulls_inside_objects_mean_absent_too():
         ({"mirostat_mode": 2, "ban_eos_token": True}, Sampling(mirostat=2, ignore_eos=True)),
         ({"logit_bias": {"15": -100, "7": 2.5}}, Sampling(logit_bias={15: -100, 7: 2.5})),
         ({"logit_bias": [[15, False], [7, 2.5]]}, Sampling(logit_bias={15: -100, 7: 2.5})),
+        ({"dry_sequence_breakers": '["\\n", ","]'}, Sampling(dry_sequence_breakers=("\n", ","))),
+        ({"dry_sequence_breakers": ":,*"}, Sampling(dry_sequence_breakers=(":", "*"))),
+        ({"nsigma": 2, "sampler_seed": 5}, Sampling(top_n_sigma=2, seed=5)),
+        ({"samplers": ["top_k", "novel", "temp", "top_k"]}, Sampling(samplers=("top_k", "temperature"))),
+        ({"samplers": "kt"}, Sampling(samplers=("top_k", "temperature"))),
         ({"do_sample": False, "temperature": 0.7}, Sampling(temperature=0)),
     ],
 )
@@ -109,12 +114,8 @@ def test_the_token_limit_has_several_names(fields, limit):
         ({"logit_bias": {"1": 101}}, "logit_bias"),
         ({"reasoning_effort": "lots"}, "reasoning_effort"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "robot"}]}, "messages[0].role"),
+        ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
-        (
-            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
-            "messages[0].tool_calls[0].function.name",
-        ),
         (
             {"messages": user({"type": "image_url", "image_url": "data:,x"})},
             "messages[0].content[0].image_url",
@@ -122,8 +123,13 @@ def test_the_token_limit_has_several_names(fields, limit):
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
         ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ({"function_call": {"name": "f"}}, "function_call"),
+        ({"functions": [{"name": "a<b"}]}, "functions"),
+        ({"dry_sequence_breakers": "x" * 41}, "dry_sequence_breakers[0]"),
+        ({"chat_template_kwargs": {"a": "x" * 20_000}}, "chat_template_kwargs"),
         ({"tools": [tool("a")], "tool_choice": tool("b")}, "tool_choice"),
-        ({"tools": [tool("a"), tool("a")]}, "tools"),
+        ({"tools": [tool("a"), {"function": {"name": "a", "description": "Another."}}]}, "tools"),
         ({"tools": [{"type": "function"}]}, "tools[0].function"),
     ],
 )
@@ -138,16 +144,8 @@ def test_a_bad_value_is_named(fields, param):
     [
         ({"audio": {"voice": "ash"}}, "audio"),
         ({"modalities": ["text", "audio"]}, "modalities"),
-        ({"web_search_options": {"search_context_size": "low"}}, "web_search_options"),
-        ({"functions": [{"name": "f"}]}, "functions"),
-        ({"function_call": {"name": "f"}}, "function_call"),
-        ({"lora": [{"id": 0, "scale": 1}]}, "lora"),
-        ({"chat_template": "{{ x }}"}, "chat_template"),
-        ({"chat_template_kwargs": {"tools": 1}}, "chat_template_kwargs.tools"),
-        ({"use_beam_search": True}, "use_beam_search"),
-        ({"best_of": 3}, "best_of"),
-        ({"top_a": 0.2}, "top_a"),
-        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0]"),
+        ({"stop_token_ids": [2]}, "stop_token_ids"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"messages": user({"type": "input_audio"})}, "messages[0].content[0]"),
         ({"messages": user("Read", {"type": "file", "file": {}})}, "messages[0].content[1]"),
         (
@@ -163,6 +161,35 @@ def test_what_cannot_be_honoured_is_named(fields, param):
     error = refusal(translate, **fields)
     assert (error.param, error.code) == (param, "unsupported_parameter")
     assert param in error.message
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"web_search_options": {"search_context_size": "low"}}, "web_search_options"),
+        ({"lora": [{"id": 0, "scale": 1}]}, "lora"),
+        ({"chat_template": "{{ x }}"}, "chat_template"),
+        ({"chat_template_kwargs": {"tools": 1}}, "chat_template_kwargs.tools"),
+        ({"use_beam_search": True}, "use_beam_search"),
+        ({"best_of": 3}, "best_of"),
+        ({"top_a": 0.2}, "top_a"),
+        ({"banned_strings": ["delve"]}, "banned_strings"),
+        ({"verbosity": "low"}, "verbosity"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0]"),
+    ],
+)
+def test_a_preference_that_cannot_be_honoured_changes_nothing_but_under_strict_fields(fields, param):
+    request = translate(**fields)
+    assert [each.param for each in request.ignored] == [param]
+    assert msgspec.structs.replace(request, ignored=()) == translate()
+    error = refusal(under_strict_fields, request=request)
+    assert (error.param, error.code) == (param, "unsupported_parameter")
+    assert param in error.message
+
+
+def test_a_client_cannot_set_what_was_ignored():
+    assert translate(ignored=[{"param": "a", "why": "b"}]) == translate()
 
 
 def test_neutral_and_unknown_fields_change_nothing():
@@ -206,6 +233,14 @@ def test_constraints_are_read_in_each_spelling(fields, constraint):
 def test_two_constraints_are_both_named():
     error = refusal(translate, response_format={"type": "json_object"}, guided_regex="a")
     assert "'response_format' and 'guided_regex'" in error.message
+
+
+def test_a_repeated_tool_counts_once():
+    assert translate(tools=[tool("a b"), tool("c"), tool("a b")]) == translate(tools=[tool("a b"), tool("c")])
+
+
+def test_a_numeric_user_and_a_default_effort_are_read():
+    assert translate(user=7, reasoning_effort="default") == translate(user="7")
 
 
 def test_tool_choices():
@@ -258,7 +293,7 @@ def test_a_legacy_function_result_answers_the_call_before_it():
 
 
 def test_other_greenlets_run_while_a_long_history_is_translated(monkeypatch):
-    monkeypatch.setattr(reading, "give_way", gevent.sleep)
+    monkeypatch.setattr(reading, "yield_to_loop", gevent.sleep)
     turns = 0
     work = gevent.spawn(translate, messages=[{"role": "user", "content": "Hi"}] * 20_000)
     while not work.ready():
@@ -292,6 +327,7 @@ JSON = st.recursive(
 
 @settings(derandomize=True, deadline=None, max_examples=300, database=None)
 @given(st.sampled_from([*FIELDS, "messages"]), JSON)
+@pytest.mark.slow
 def test_any_value_is_taken_or_refused_with_a_400(field, value):
     try:
         request = translate(**{field: value})

@@ -23,7 +23,7 @@ def test_the_prompt_reaches_the_engine_untouched(gateway):
 def test_token_ids_are_one_prompt_and_lists_of_them_are_several(gateway):
     assert len(complete(gateway, prompt=[5, 0]).choices) == 1
     assert complete(gateway, prompt=[[5, 6], [7]]).usage.prompt_tokens == 3
-    assert [seen.tokens for seen in gateway.engine.requests] == [[5, 0], [5, 6], [7]]
+    assert sorted(seen.tokens for seen in gateway.engine.requests) == [[5, 0], [5, 6], [7]]
 
 
 def test_each_prompt_gets_n_choices_in_order_with_its_echo(gateway, client):
@@ -73,9 +73,9 @@ def test_a_stream_ends_with_its_reason_and_usage(gateway):
         ({"prompt": ["a", 1]}, "prompt"),
         ({"prompt": [-1]}, "prompt[0]"),
         ({"suffix": "end"}, "suffix"),
-        ({"best_of": 2}, "best_of"),
         ({"echo": True, "logprobs": 1}, "echo"),
         ({"echo": True, "prompt": [1]}, "echo"),
+        ({"max_tokens": 0}, "max_tokens"),
         ({"n": 17}, "n"),
     ],
 )

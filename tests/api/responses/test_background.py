@@ -79,7 +79,7 @@ def test_only_background_responses_are_cancelled_or_streamed_again(gateway):
 def test_engine_fault_is_tried_again_unless_text_has_been_sent(gateway):
     gateway.engine.faults = ["500"] * 4  # more than the queue itself tries
     assert text_of(response_when(gateway, respond(gateway, background=True)["id"], "completed")) == HELLO
-    gateway.engine.faults, gateway.engine.fault_after, gateway.engine.pace = ["error"], 3, 0.03
+    gateway.engine.fault, gateway.engine.fault_after, gateway.engine.pace = "error", 1, 0.03
     *_, failed, error = events_of(send(gateway, background=True, stream=True))
     assert (failed["type"], error["type"]) == ("response.failed", "error")
     assert failed["response"] == response_when(gateway, failed["response"]["id"], "failed")

@@ -180,12 +180,10 @@ def part(**fields):
 @pytest.mark.parametrize(
     ("fields", "param", "named"),
     [
-        ({"tools": [ADD, {"type": "web_search"}]}, "tools[1]", "web_search"),
-        ({"tools": [{"type": "mcp", "server_label": "x"}]}, "tools[0]", "mcp"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].name", "beside 'type'"),
         ({"tools": [ADD], "tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
-        ({"input": [{"type": "computer_call"}]}, "input[0].type", "computer_call"),
-        ({"input": [{"type": "function_call_output", "call_id": "c9", "output": ""}]}, "input", "c9"),
+        ({"input": [{"type": "compaction_trigger"}], "background": True}, "background", "compacted"),
+        ({"input": [7]}, "input[0]", "object"),
         ({"input": [{"content": "Hi"}]}, "input[0].role", "required"),
         ({"input": None}, "input", "required"),
         (part(type="input_file", file_id="f"), "input[0].content[0]", "input_file"),
@@ -201,6 +199,31 @@ def test_what_cannot_be_honoured_is_refused_by_name(gateway, fields, param, name
     assert error["param"] == param
     assert named in error["message"]
     assert not gateway.engine.requests
+
+
+PREFERENCES = [
+    ({"tools": [ADD, {"type": "web_search"}], "tool_choice": "none"}, "tools[1]", "web_search"),
+    ({"tools": [{"type": "mcp", "server_label": "x"}]}, "tools[0]", "mcp"),
+    ({"context_management": [{"type": "compaction"}]}, "context_management", "trimmed"),
+    ({"text": {"verbosity": "low"}}, "text.verbosity", "no such setting"),
+    ({"reasoning": {"summary": "detailed"}}, "reasoning.summary", "whole"),
+    ({"reasoning": {"effort": "utmost"}}, "reasoning.effort", "medium"),
+    ({"service_tier": "flex"}, "service_tier", "tier"),
+    ({"prompt_cache_retention": "24h"}, "prompt_cache_retention", "room"),
+]
+
+
+def test_preference_is_left_out_and_named_or_refused_under_strict_fields(gateway, start_gateway):
+    strict = start_gateway(models={"chat": {"strict_fields": True}})
+    for fields, param, named in PREFERENCES:
+        reply = send(gateway, **fields)
+        assert (reply.status_code, reply.headers["x-ignored-fields"]) == (200, param)
+        error = refused(send(strict, **fields), 400)
+        assert error["param"] == param
+        assert named in error["message"]
+    assert not strict.engine.requests
+    neutral = {"service_tier": "auto", "reasoning": {"summary": "auto"}, "text": {"verbosity": "medium"}}
+    assert text_of(respond(strict, **neutral)) == HELLO
 
 
 def test_real_engine_streams_follows_on_and_keeps_to_a_schema(real_gateway):

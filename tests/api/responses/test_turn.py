@@ -4,7 +4,7 @@ import openai
 import pytest
 from openai.types.responses import ResponseItemList
 
-from llm_server.store.responses import Responses
+from llm_server.records.responses import Responses
 from tests.support.gateway import Gateway
 from tests.support.parts import wait_until
 from tests.support.scripted import ScriptedEngine
@@ -23,7 +23,7 @@ def exists(gateway, response):
 def tight(tmp_path_factory, redis_url):
     settings = {
         "auth": {"anonymous_tier": "default"},
-        "storage": {"max_responses": 3, "max_response_bytes": 20_000, "response_ttl_seconds": 3},
+        "storage": {"max_responses": 3, "max_response_bytes": 20_000},
     }
     with (
         ScriptedEngine(context=32768) as engine,
@@ -100,7 +100,12 @@ def test_input_items_are_listed_in_pages_and_can_be_referred_to(gateway, client)
     references = [{"id": listed[0]["id"]}, {"type": "item_reference", "id": first["output"][0]["id"]}]
     respond(gateway, [*references, {"role": "user", "content": "Six"}])
     assert said(gateway) == ["Five", "Yes", "Six"]
-    assert refused(send(gateway, references, key=gateway.new_key()), 404)["param"] == "input[0]"
+    assert refused(send(gateway, references, key=gateway.new_key()), 404)["param"] == "input[1]"
+
+    # Another account's items are as good as gone, and history that is gone blocks no conversation.
+    lost = [references[0], {"id": "rs_elsewhere"}, references[1], {"role": "user", "content": "Six"}]
+    respond(gateway, lost, key=gateway.new_key())
+    assert said(gateway) == ["[item omitted: it is not stored]"] * 2 + ["Six"]
 
 
 def test_response_belongs_to_its_account(gateway):
@@ -154,8 +159,10 @@ def test_unfinished_background_responses_are_never_dropped_for_room(tight):
         tight.engine.release()
 
 
-def test_responses_expire_and_leave_nothing_behind(tight):
-    tight.key = tight.new_key()
-    second = respond(tight, previous_response_id=respond(tight)["id"])
-    wait_until(lambda: not stored_keys(tight))
-    assert not exists(tight, second)
+def test_responses_expire_and_leave_nothing_behind(tight, start_gateway):
+    gateway = start_gateway(storage=tight.settings["storage"] | {"response_ttl_seconds": 3})
+    for fields in ({}, {}, {"background": True}):  # so that some are dropped for room first
+        respond(gateway, **fields)
+    second = respond(gateway, previous_response_id=respond(gateway)["id"])
+    wait_until(lambda: not stored_keys(gateway))
+    assert not exists(gateway, second)

@@ -1,0 +1,1 @@
+"""Who may call: accounts, keys, sign-in sessions and rate limits."""

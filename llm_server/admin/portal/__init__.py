@@ -1,0 +1,1 @@
+"""The /account page, where people sign in and look after their own keys."""

@@ -1,0 +1,1 @@
+"""Work that is reused: replies, KV snapshots and document caches."""

@@ -1,0 +1,1 @@
+"""What accounts store: responses, files and batches."""

@@ -1,0 +1,1 @@
+"""Helpers for gevent, sockets and logging, shared by web processes and workers."""

@@ -1,0 +1,1 @@
+"""The job and its states, fair order, slots and leases, wait estimates, and events."""

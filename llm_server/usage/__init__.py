@@ -1,0 +1,1 @@
+"""What happened: the ledger, its aggregates, recent requests and the audit log."""

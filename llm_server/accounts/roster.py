@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from llm_server.runtime.pacing import yield_to_loop
 MAX_BYTES = 16 * MIB
 MAX_ROWS = 20_000
 _MAX_TITLE_ROWS = 20  # above the heading
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # a file is in the first in which it is valid
 
 # Each column's headings, in lower case and without spaces or signs. The first that a file has is used.
 _HEADINGS = {
@@ -82,7 +84,9 @@ def read_roster(data: bytes) -> Roster:
 def _decoded(data: bytes) -> tuple[str, list[str]]:
     from charset_normalizer import from_bytes  # here, so that a process that imports no file does not load it
 
-    match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    # The library's own choice goes by how likely the text looks, which garbles some short files of names.
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    match = min(matches, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
     if match is None or "\0" in str(match):
         raise bad_file("The file is not text. In the spreadsheet, save it as CSV UTF-8.")
     guess = "The file is not UTF-8, and was read as Windows-1252. If names look wrong, save it as CSV UTF-8."

@@ -56,6 +56,13 @@ def test_file_as_it_is_really_saved_gives_the_same_accounts(office, data):
     assert office.accounts.by_email("zoe@example.org").name == "Zoë Müller"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("name", ["Иван", "Яна", "李明", "Łukasz Żak", "Nguyễn", "Ζωή", "ÉÉÉÉÉÉ ±±±±±±±±"])
+def test_unicode_is_read_as_it_is_however_unlikely_it_looks(office, name, encoding):
+    plan = office.plan(f"name,email\n{name},u931@example.org\n".encode(encoding))
+    assert ([row.account for row in plan.rows], plan.notes) == ([name], [])
+
+
 def test_each_bad_row_is_named_and_nothing_is_stored(office):
     taken = office.accounts.create("old")[0]
     rows = {

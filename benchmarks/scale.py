@@ -117,9 +117,15 @@ def huge_neighbour(engine: System) -> None:
 
 
 def redis_cost(engine: System) -> None:
-    with ours(engine.url, 64) as system:
+    """The target is for 64 streams. More show how much of the cost is the same under any load."""
+    for streams in (64, 192):
+        redis_cost_with(engine, streams)
+
+
+def redis_cost_with(engine: System, streams: int) -> None:
+    with ours(engine.url, streams) as system:
         assert system.store
-        store, redis, keys = system.store, system.store.redis, system.keys(64)
+        store, redis, keys = system.store, system.store.redis, system.keys(streams)
 
         def spent(seconds: float, ask: Callable[[Client], Awaitable[Answer]], spread: float) -> float:
             """Redis's CPU for each request."""
@@ -137,9 +143,11 @@ def redis_cost(engine: System) -> None:
         request = spent(5, lambda client: client.chat(16, temperature=0), 0)
         set_engine(engine, pace=0.02)
         token = (spent(1, lambda client: client.chat(400, stream=True), 0.5) - request) / 400
-        print(f"Redis's CPU: {request * 1e6:.0f} us a request, {token * 1e6:.1f} us a streamed token")
         for_a_gpu = GPU_TOKENS_A_SECOND * (token + request / REPLY_TOKENS)
-        print(f"half a core of Redis fronts {0.5 / for_a_gpu:.1f} GPUs")
+        print(
+            f"Redis's CPU with {streams} streams: {request * 1e6:.0f} us a request, "
+            f"{token * 1e6:.1f} us a streamed token, so half a core fronts {0.5 / for_a_gpu:.1f} GPUs"
+        )
 
 
 def main() -> None:

@@ -22,6 +22,7 @@ LONG_TURN_SECONDS = 10  # and to one that has
 TIME_PER_COST = 25  # so pauses cost at most 4% of a job's time; long turns may use only half of that
 REPORT_SECONDS = 1
 FEW_EVENTS = 8  # a turn, or the rest of a reply, that is shorter is not worth a pause
+ENDING_SECONDS = 1  # nor is a rest that takes less time
 # What a snapshot is taken to cost, to save and restore, until a resume has been timed.
 SNAPSHOT_MS, SNAPSHOT_MS_PER_TOKEN = 20, 0.02
 
@@ -102,8 +103,7 @@ def _offer(run: Run, now: float) -> Offer | None:
     turn, earlier = now - run.started, run.lease.assignment
     if turn < SHORTEST_TURN_SECONDS or not run.monitor.config.limits.pausing or run.choices_left < 1:
         return None
-    limit = _call_of(run).max_tokens
-    nearly_whole = limit is not None and limit - len(run.output.raw) < FEW_EVENTS
+    nearly_whole = _is_nearly_whole(run)
     spent, time_run = earlier.resume_ms + (run.resume_ms or 0), earlier.ran_ms + 1000 * turn
     if run.events_heard >= FEW_EVENTS and not nearly_whole and can_continue(run):
         resume_ms = _next_resume_ms(run)
@@ -120,6 +120,14 @@ def _offer(run: Run, now: float) -> Offer | None:
     if run.choices_left > 1 and time_run >= TIME_PER_COST * spent:
         return Offer("between", turn >= LONG_TURN_SECONDS, run.choices_left)
     return None
+
+
+def _is_nearly_whole(run: Run) -> bool:
+    """Whether the choice under way will soon reach its token limit."""
+    if (limit := _call_of(run).max_tokens) is None:
+        return False
+    left = limit - len(run.output.raw)
+    return left < FEW_EVENTS or left * run.pace.seconds_per_event < ENDING_SECONDS
 
 
 def _next_resume_ms(run: Run) -> float:

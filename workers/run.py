@@ -16,6 +16,7 @@ from llm_server.scheduler.payload import JobPayload
 from llm_server.store.pieces import PIECE_BYTES
 from workers.health import BackendMonitor
 from workers.output import Output
+from workers.pace import Pace
 
 HELD_BACK_EVENTS = 4  # a stream that gets this far on a doubtful backend is let through
 
@@ -73,6 +74,7 @@ class Run:
         self.continues = False  # an earlier attempt began the present choice
         self.choice_finished = False  # only its usage is still to come
         self.events_heard = 0  # from its engine
+        self.pace = Pace()
         self.may_stall = True  # until a stall has been reported, or its engine calls are over
         self._heard_at = self.started
         self._longest_silence = 0.0
@@ -110,6 +112,7 @@ class Run:
         now = self.monitor.heard_at = time.monotonic()
         self._longest_silence = max(self._longest_silence, now - self._heard_at)
         self.events_heard, self._heard_at = self.events_heard + 1, now
+        self.pace.note_event(now)
 
     def write(self, event: Event) -> None:
         if self.first_token_ms is None:

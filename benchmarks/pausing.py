@@ -12,10 +12,11 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,7 @@ from tests.support.parts import llama_server, wait_until
 
 TWO_MINUTES = 4800  # tokens, on the simulated engine
 STARTS_AT_ONCE = 4
+CORE_TURN_SECONDS = 0.25
 NO_CACHE = {"cache_tokens": 0}
 
 
@@ -99,6 +101,30 @@ def engine_for(size: Size, slots: int, **settings: int) -> Iterator[System]:
 
 
 @contextmanager
+def rotating_cores(pid: int, offset: int) -> Iterator[None]:
+    """Moves a process from core to core. A virtual machine's cores differ in speed, for a minute at a time.
+
+    Processes with different offsets are on different cores at any moment, and get the same cores in all.
+    """
+    cores, done = sorted(os.sched_getaffinity(0)), threading.Event()
+
+    def rotate() -> None:
+        while not done.wait(CORE_TURN_SECONDS - time.monotonic() % CORE_TURN_SECONDS):
+            core = cores[(offset + round(time.monotonic() / CORE_TURN_SECONDS)) % len(cores)]
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), {core})
+
+    with ThreadPoolExecutor(1) as pool:
+        rotation = pool.submit(rotate)
+        try:
+            yield
+        finally:
+            done.set()
+        rotation.result()
+
+
+@contextmanager
 def clients_of(size: Size, engines: list[System], slots: int, pausing: bool | None) -> Iterator[Clients]:
     """Through a gateway, or straight to the engine if `pausing` is None."""
     fields = {}
@@ -134,6 +160,7 @@ def run_load(size: Size, load: Load, pausing: bool, all_ready: Callable[[], obje
     with (
         engine_for(size, load.slots, **load.engine) as engine,
         clients_of(size, [engine], load.slots, pausing) as clients,
+        rotating_cores(engine.pid, offset=pausing) if size.real else nullcontext(),
     ):
         all_ready()
         return asyncio.run(crowd(clients, load, size.seconds)), totals_of(clients.system)

@@ -64,6 +64,10 @@ class Model(Struct, frozen=True):
         return [engine.info for engine in self.engines]
 
     @property
+    def is_down(self) -> bool:
+        return all(self.state_of(backend) == "down" for backend in self.route.backends)
+
+    @property
     def is_cold(self) -> bool:
         """Whether it can answer only after a load."""
         if not self.on_device:
@@ -167,12 +171,14 @@ class Catalog:
         Raises NeverLoaded if it has to be loaded first.
         """
         model = self.known(name)
+        if model.is_down:  # the last beat may be older than what /readyz has told the client
+            self._heartbeat.notice_recovery(model.route.backends)
+            model = self.known(name)
         deadline = time.monotonic() + DISCOVERY_SECONDS
         while not model.engines:
             if model.is_cold:
                 raise NeverLoaded(model)
-            is_down = all(model.state_of(backend) == "down" for backend in model.route.backends)
-            if is_down or time.monotonic() > deadline:
+            if model.is_down or time.monotonic() > deadline:
                 raise self.why_down(name)
             time.sleep(0.1)
             model = self.known(name)

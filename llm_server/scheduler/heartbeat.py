@@ -15,7 +15,7 @@ from llm_server.config import Config
 from llm_server.generation import EngineInfo
 from llm_server.runtime.greenlets import spawn_vital
 from llm_server.scheduler import cancellation
-from llm_server.scheduler.backends import BackendState
+from llm_server.scheduler.backends import BackendState, read_backends
 from llm_server.scheduler.devices import read_residents
 from llm_server.scheduler.failures import NO_ROOM, SHUTTING_DOWN
 from llm_server.scheduler.inbox import Inbox, Ticket
@@ -28,6 +28,7 @@ from llm_server.usage.ledger import LedgerEntry
 
 log = logging.getLogger(__name__)
 
+BEAT_SECONDS = 1
 PLACES_PER_BEAT = 200  # so that a long queue costs Redis no more than a short one
 UNSENT_ENTRIES = 100_000
 STRAYS_PER_BEAT = 500  # of the entries that no figure counts, so that a flood of them costs little
@@ -120,6 +121,13 @@ class Heartbeat:
             if left := [resident.id for resident in residents if resident.phase != "loaded"]:
                 self.beat(unless=lambda: all(self.state_of(id) not in ("ready", "failing") for id in left))
 
+    def notice_recovery(self, backends: Collection[str]) -> None:
+        """Beat now if one of them, all down at the last beat, is no longer down."""
+        with suppress(StoreError):
+            statuses = read_backends(self._store, backends)
+            if back := [id for id, status in statuses.items() if status.state != "down"]:
+                self.beat(unless=lambda: all(self.state_of(id) != "down" for id in back))
+
     def state_of(self, backend: str) -> BackendState:
         """As of the last beat."""
         return self._states.get(backend, "unchecked")
@@ -175,7 +183,7 @@ class Heartbeat:
 
     def _run(self) -> None:
         while True:
-            gevent.sleep(1 if self.alive else 0.25)
+            gevent.sleep(BEAT_SECONDS if self.alive else 0.25)
             self.beat()
             if self.alive:
                 self._send_leavers()

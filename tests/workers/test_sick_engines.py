@@ -76,6 +76,20 @@ def test_only_engine_is_shown_as_failing_and_serves_at_once_when_mended(start_ga
     assert (gateway.chat().ok, states(gateway)) == (True, ["up"])
 
 
+def test_request_is_served_as_soon_as_readyz_passes(start_gateway):
+    seldom = {"llm_server.scheduler.heartbeat.BEAT_SECONDS": 5}
+    with ScriptedEngine() as engine:
+        engine.stop()
+        gateway = start_gateway(engine, ready=False, constants=seldom)
+        wait_until(lambda: views(gateway)[0].error)
+        web = gateway.webs[0]
+        web.stop()
+        web.start()  # its first beat finds the engine down, and its second is far off
+        engine.start()
+        wait_until(lambda: gateway.get("/readyz").ok)
+        assert gateway.chat().ok
+
+
 def test_lone_user_goes_to_the_fast_engine(start_gateway):
     gateway = start_gateway({"pace": 0.2}, {"pace": 0.01})
     slow, _ = gateway.engines
